@@ -1,0 +1,30 @@
+import itertools
+
+import pytest
+from harness import Local, write_config, write_tree
+
+import filemanager_mcp as fm
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_settings(monkeypatch):
+    for name in fm.VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """project(files, **settings): an in-process client for a root called data, at `.root`."""
+    clients, numbers = [], itertools.count()
+
+    def make(files, indexing=False, **settings):
+        folder = tmp_path / str(next(numbers))
+        root = write_tree(folder / "data", files)
+        config = write_config(folder / "projects.yaml", {"paths": [root], **settings})
+        clients.append(Local(config, indexing))
+        clients[-1].root, clients[-1].config_path = root, config
+        return clients[-1]
+
+    yield make
+    for client in clients:
+        client.close()
