@@ -1,0 +1,480 @@
+#!/usr/bin/env python3
+"""Fuzz the parsers of filemanager_mcp.py, in this process and on a temporary tree.
+
+    python scripts/fuzz.py [--seconds N] [--seed S] [TARGET...]
+
+An input is drawn from a small grammar, then mutated. A finding is an exception other than a
+documented refusal, an internal-error reply, a broken invariant, or a hang. The same seed gives
+the same inputs in the same order. The watchdog needs a Unix interval timer.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import random
+import re
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import filemanager_mcp as fm
+
+HANG_S = 3.0  # of CPU time for one input
+DEADLINE_S = 0.1  # what the product is given, where it takes a deadline
+
+# ---- Inputs --------------------------------------------------------------------------
+
+# «name» stands for one of that rule's choices, and «name*» for up to five of them.
+# fmt: off
+GRAMMAR: dict[str, list[str]] = {
+    "word": ["a", "b", "x_1", "needle", "Ёжик", "掉落", "İı", "ß", "ς", "e\u0301", "🙂", "«number»"],
+    "number": ["0", "1", "2", "7", "-1", "1.5", "255", "4294967296", "1e999", "9" * 19, "٣", "²"],
+    "odd": [*"\0\t\n\r\x0b\x1c\x7f\x85\xa0\u2028\u202e\ufeff\ufffd\udcff\ud800\U0010ffff \\%\"'"],
+    "indent": ["", "", "", " ", "  ", "   ", "    ", "\t"],
+    "name": [
+        "data", "sub", "a.txt", "b.xml", "post.md", "чай.md", "loop", "out", ".env", ".", "..", "",
+        "%2e%2e", "%ff", "CON", "x" * 300, "«word»",
+    ],
+    "step": ["/«name»"],
+    "path": ["data/«name»", "data/sub/«name»", "data«step*»", "«name»«step*»"],
+    "glob": ["«glob part»«glob part*»"],
+    "glob part": [
+        "*", "**", "**/", "/", "?", "«name»", "[a-z]", "[!«word»]", "[]-]", "[[:alpha:]]", "[z-a]",
+        "{«glob»,«glob»}", "{,}", "*a", "!", "\\*", " ",
+    ],
+    "regex": ["«term»«term*»", "(?«flag»)«term*»", "«term*»|«term*»"],
+    "flag": [*"aimsuxLt", "-i", "ai"],
+    "term": ["«atom»", "«atom»", "«atom»«repeat»", "^", "$", r"\b", r"\B", r"\A", r"\Z"],
+    "repeat": ["*", "+", "?", "*?", "++", "{«number»}", "{«number»,}", "{,«number»}", "{2,99}"],
+    "atom": [
+        "«word»", "«word»", ".", r"\w", r"\D", r"\s", "[«word»-«word»]", r"[^\W«word»]", "[[a]",
+        "(«regex»)", "(?:«term*»)", "(?«flag»:«term»)", "(?P<n>«term»)", "(?=a)", "(?!)", r"\1",
+        "(?(1)a|b)", "(?>a)", "(?#c)", r"\x41", r"\U0010ffff", r"\N{DIGIT ONE}", "()",
+    ],
+    "http": ["«request»", "«request»«request»", "«post»Transfer-Encoding: chunked\r\n\r\n«chunks»"],
+    "post": ["POST /mcp HTTP/1.1\r\nHost: localhost\r\n"],
+    "request": [
+        "«post»«header*»\r\n«chunks»", "«post»Content-Length: 2\r\n«header*»\r\n{}",
+        "\r\nGET /health?«word» HTTP/1.0\r\n«header*»\r\n",
+    ],
+    "header": [
+        "Content-Length: «number»\r\n", "Transfer-Encoding: chunked\r\n", "Host: [::1]:«word»\r\n",
+        "Origin: http://localhost:«number»\r\n", "Authorization: Bearer «word»\r\n", " fold\r\n",
+        "Content-Type: application/json; «word»\r\n", "Accept: */*;q=«number»\r\n", "X-API-Key:\r\n",
+    ],
+    "chunks": ["«chunk*»0\r\n\r\n", "«chunk*»0;a=b\r\n«header*»\r\n"],
+    "chunk": ["2\r\n{}\r\n", "A ;x\r\n0123456789\r\n", "«number»\r\n«word»\r\n", "40001\r\nx"],
+    "env": ["«env line»«env line*»"],
+    "env line": ["«variable»=«value»\n", "export «variable» = «value» # «word»\r\n", "#«word»\n"],
+    "variable": [*sorted(fm.VARIABLES), "a.b", "«word»"],
+    "value": [
+        "«word»", '"«word»"', "'«word»'", '"a\\"«word»"', "«number» MiB", "«number»ms", "${A}", "",
+        "true", "«word» «word»", "a=b", "http://localhost:«number»", "~«word»",
+    ],
+    "article": [
+        "---\n«yaml*»---\n«markdown*»«markdown*»", "+++\n«toml*»+++\n«markdown*»",
+        "title: «word»\n«yaml*»---\n«markdown*»", "«markdown*»«markdown*»",
+    ],
+    "key": ["title", "Tags", "tags", "slug", "summary", "category", "<<", "«word»"],
+    "yaml": ["«key»: «node»\n", "«key»:\n«indent»- «node»\n", "«key»:\n  «yaml»", "? «node»\n"],
+    "node": [
+        "«value»", "«value»", "[«node», «node»]", "{«key»: «node»}", "&a «node»", "*a", "~",
+        "!!«word» «node»", "|«number»\n  «word»", ">-\n  «word»", '"\\U«number»\\ud800"',
+        "2026-13-45", "\n%YAML «number»\n--- a",
+    ],
+    "toml": ["«key» = «literal»\n", "[«key»]\n", "[[«key».«key»]]\n"],
+    "literal": [
+        '"«word»"', "«number»", "[«literal», «literal»]", "{a = «literal»}", "'''\n«word»'''",
+        "2026-01-31T25:00:00Z", "0xFF", "nan", "true",
+    ],
+    "markdown": ["«indent»«block»\n", "«block»\n", "«block»\n\n"],
+    "block": [
+        "«word»", "> «block»", "- «block»", "1. «block»", "```«word»", "```", "~~~~", "## «word»",
+        "| a | b |\n|:-|-:|", "a \\| b", "--- | ---", "===", "* * *", "<!-- «word»", "-->", "<div>",
+        '<a b="c" d>', '[«word»]: /x "y"', "-",
+    ],
+    "cursor": ["«count»:«count»:«count»:«path»", "«count»:«count»:«count»:"],
+    "count": ["0", "0", "1", "1", "2", "3", "40", "999999999999"],
+    "rpc": ["«message»", "«message»", "«message»", "[«message»,«message»]", "«json»"],
+    "message": [
+        '{"jsonrpc":"2.0","id":«id»,«call»}', '{"jsonrpc":"2.0","id":1,«call»}',
+        '{"jsonrpc":«json»,"method":«json»,"id":1,"params":«json»}', '{"id":«id»,"result":{}}',
+    ],
+    "id": ["1", '"«word»"', "«json»"],
+    "call": [
+        '"method":"tools/call","params":{«meta»"name":"«tool»","arguments":{«argument»}}',
+        '"method":"tools/call","params":{«meta»"name":"search_text",'
+        '"arguments":{"query":"«word»",«argument»}}',
+        '"method":"tools/call","params":{«meta»"name":"read_file",'
+        '"arguments":{"path":"data/sub/b.xml",«argument»,«argument»}}',
+        '"method":"prompts/get","params":{«meta»"name":"«prompt»","arguments":{«argument»}}',
+        '"method":"«method»","params":{«meta»"«member»":«json»}',
+        '"method":"resources/read","params":{«meta»"uri":"fm://p/«path»"}',
+        '"method":"completion/complete","params":{«meta»"ref":«ref»,"context":«json»,'
+        '"argument":{"name":"«argument name»","value":"«path»"}}',
+    ],
+    "meta": [
+        "", "", '"_meta":«json»,', f'"_meta":{{"{fm.META}protocolVersion":«json»}},',
+        f'"_meta":{{"{fm.META}protocolVersion":"{fm.MODERN_VERSION}",'
+        f'"{fm.META}clientCapabilities":{{}}}},',
+    ],
+    "ref": [f'{{"uri":"{fm.URI_TEMPLATE}"}}', '{"name":"«prompt»"}', "«json»"],
+    "method": sorted({*fm.LEGACY_METHODS, *fm.MODERN_METHODS}),
+    "member": ["name", "uri", "cursor", "arguments", "protocolVersion", "ref"],
+    "tool": [*fm.TOOLS],
+    "prompt": [*fm.PROMPTS],
+    "argument": ['"«argument name»":«json»', '"«argument name»":«count»'],
+    "argument name": sorted({"project", *(a.name for t in fm.TOOLS.values() for a in t.arguments)}),
+    "json": [
+        "null", "true", "«number»", '"«word»"', '"«path»"', "{}", "[]", "[«json»,«json»]", "NaN",
+        '{"«member»":«json»}', '"\\ud83d\\u0000"', '"[\\"a\\"]"', '"utf-16"', '"files"', '"size"',
+    ],
+    "text": ["«line»«line*»«line*»"],
+    "line": ["«indent»«code»\n", "«indent»«setting»\n", "«indent»«setting» «code»"],
+    "secret": ["password", "db.Pwd", "api_key", "token", "Пароль", "密码", "bypass", "«word»"],
+    "setting": [
+        "«secret» = «value»", "«secret»: «node»", '"«secret»": «json»,', "«secret» «word» \\",
+        "<«secret»>«value»</«secret»>", '<add key="«secret»" value="«word»"/>', '«secret» = """',
+        "- name: «secret»\n  value: «word»", "<«secret»><![CDATA[«word»", "db://«word»:«word»@h",
+        "-----BEGIN PRIVATE KEY-----", "-----END ", "QUJD" * 8, "eyJhbGciOiJ9.eyJzdWIi.«word»",
+    ],
+    "code": [
+        "<a b='«word»'>", "</a>", "<b/>", "<!--", "-->", "<?x", "def «word»(", "):", "if a {", "}",
+        "}, {", "[«word»]", "]", '"""', "/*", "*/", "`", "'", "# «word»", "end", "«block»",
+    ],
+}
+# fmt: on
+RULE_NAME = re.compile(r"«([a-z ]+)(\*?)»")
+MAX_GRAMMAR_DEPTH = 9
+
+
+def expand(rng: random.Random, rule: str, depth: int = 0) -> str:
+    def fill(found: re.Match[str]) -> str:
+        times = rng.randrange(6 if depth < 3 else 3) if found[2] else 1
+        return "".join(expand(rng, found[1], depth + 1) for _ in range(times))
+
+    return RULE_NAME.sub(fill, rng.choice(GRAMMAR[rule])) if depth < MAX_GRAMMAR_DEPTH else ""
+
+
+def mutate(rng: random.Random, text: str, rule: str, max_length: int) -> str:
+    """Replace a short stretch. Repeating one many times is what shows up quadratic work."""
+    start = rng.randint(0, len(text))
+    end = start + rng.choice((0, 1, 1, 2, 3, 5, 8, 20))
+    stretch, kind = text[start:end], rng.randrange(20)
+    if kind < 1:
+        stretch *= rng.choice((30, 1000, max_length * 9 // 10 // max(len(stretch), 1)))
+    elif kind < 2:
+        return text[:start]
+    elif kind < 6:
+        stretch = ""
+    elif kind < 10:
+        stretch = expand(rng, "odd")
+    elif kind < 13:
+        stretch = chr(rng.randrange(32, 127))
+    elif kind < 15:
+        stretch = stretch.swapcase() * 2
+    else:
+        stretch = expand(rng, rule)[rng.randrange(10) :][: rng.randrange(40)]
+    return (text[:start] + stretch + text[end:])[:max_length]
+
+
+def inputs(rule: str, seed: int, max_length: int) -> Iterator[str]:
+    rng = random.Random(f"{rule} {seed}")
+    while True:
+        text = expand(rng, rule)
+        for _ in range(rng.choice((0, 0, 1, 1, 2, 4))):
+            text = mutate(rng, text, rule, max_length)
+        yield text
+
+
+def as_bytes(text: str) -> bytes:
+    """UTF-8, in which a surrogate becomes invalid bytes."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def as_decoded(text: str) -> str:
+    """The text as it would come out of a file."""
+    return fm.with_lf(as_bytes(text).decode("utf-8", "replace"))
+
+
+# ---- Targets -------------------------------------------------------------------------
+
+REPLY_CAP = 700
+CANARY = "canary-of-a-hidden-file"
+TREE = {
+    "data/a.txt": "a needle\nЁжик 掉落\n" * 3 + "a" * 40 + "\n" + "x" * 700 + " needle\n",
+    "data/sub/b.xml": "<a>\n  <b>\n    needle\n  </b>\n  <b/>\n</a>\n",
+    "data/post.md": "---\ntitle: a\n---\n# a\n## needle\n",
+    "data/чай.md": "",
+    "data/.env": CANARY,
+    "outside/a.txt": CANARY,
+}
+PAGED_CALLS: list[tuple[str, dict[str, Any]]] = [
+    ("list_projects", {}),
+    ("list_directory", {"path": "data"}),
+    ("find_files", {"pattern": "*"}),
+    ("find_files", {"pattern": "*", "sort": "size"}),
+    ("search_text", {"query": "needle", "context": 1, "parents": True}),
+    ("search_text", {"query": "n.+e", "regex": True, "mode": "files"}),
+    ("read_files", {"paths": ["data/a.txt", "data/**"]}),
+    ("describe_file", {"path": "data/sub/b.xml"}),
+    ("list_articles", {}),
+    ("check_article", {"name": "*"}),
+]
+
+
+def require(holds: object, invariant: str) -> None:
+    if not holds:
+        raise AssertionError(invariant)
+
+
+class Sandbox:
+    """A small project, and the checks that hold for every reply about it."""
+
+    def __init__(self, folder: Path) -> None:
+        for name, text in TREE.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode())
+        (folder / "data/loop").symlink_to("loop")
+        (folder / "data/out").symlink_to("../outside")
+        project = {"id": "p", "paths": [str(folder / "data")], "extensions": ["*"], "articles": {}}
+        limits = {"search_timeout": DEADLINE_S, "max_reply_bytes": REPLY_CAP}
+        config_path = folder / "projects.yaml"
+        config_path.write_text(json.dumps({"defaults": limits, "projects": [project]}))
+        config = fm.Loader(fm.Launch(config=str(config_path))).load()
+        self.caller = fm.Runtime(config, fm.AuditLog("", None), indexing=False).local_caller()
+        self._real_path = folder.name
+
+    def send(self, data: bytes, version: str = "") -> None:
+        try:
+            reply = fm.dispatch(fm.parse_message(data), self.caller, version)
+        except fm.RpcError as error:
+            reply = error.reply()
+        text = fm.to_json(reply.messages)
+        require(f'"error":{{"code":{fm.INTERNAL_ERROR}' not in text, "an internal-error reply")
+        self._check(text)
+
+    def ask(self, method: str, **params: object) -> None:
+        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        self.send(json.dumps(message).encode())
+
+    def call(self, tool: str, **arguments: object) -> None:
+        try:
+            text = fm.call_tool(self.caller, tool, arguments)
+            require(len(fm.utf8(text)) <= REPLY_CAP, "a reply passes max_reply_bytes")
+        except fm.Refusal as refusal:
+            text = str(refusal)
+        self._check(text)
+
+    def _check(self, text: str) -> None:
+        require(CANARY not in text, "a reply holds a hidden file's text")
+        require(self._real_path not in text, "a reply holds a real path")
+
+
+def fuzz_paths(box: Sandbox, text: str) -> None:
+    for tool in ("read_file", "list_directory", "describe_file"):
+        box.call(tool, path=text)
+    box.call("search_text", query="a", path=text)
+    box.call("check_article", name=text)
+    box.ask("resources/read", uri=f"fm://p/{text}")
+
+
+def fuzz_globs(box: Sandbox, text: str) -> None:
+    awkward = ("data", *["a" * 12] * 30, "a" * 250)
+    with contextlib.suppress(fm.Refusal):
+        fm.parse_glob("pattern", text).covers(awkward)
+    fm.is_ignored(fm.parse_gitignore(as_decoded(text), 1), awkward, is_folder=False)
+    box.call("find_files", pattern=text)
+    box.call("read_files", paths=[text])
+
+
+def fuzz_regex(box: Sandbox, text: str) -> None:
+    box.call("search_text", query=text, regex=True, whole_word=len(text) % 3 == 0)
+    box.call("search_text", query=text, case_sensitive=len(text) % 2 == 0)
+
+
+def read_requests(data: bytes, piece_length: int) -> list[object]:
+    """Each request in a stream that arrives in pieces, and then the status that ends it."""
+    pieces = (data[at : at + piece_length] for at in range(0, len(data), piece_length))
+    reader, settings = fm.RequestReader(lambda: next(pieces, b"")), fm.Settings()
+    found: list[object] = []
+    try:
+        while True:
+            head = reader.head()
+            fm.offered_keys(head)
+            with contextlib.suppress(fm.HttpError):
+                fm.check_origin(head, settings)
+                fm.check_host(head, settings, "127.0.0.1")
+                fm.check_media_types(head)
+            found += [head, reader.body(reader.body_length(head))]
+    except fm.HttpError as error:
+        fm.http_response(error.status, fm.error_body(error), error.headers)
+        return [*found, error.status]
+
+
+def fuzz_http(_: Sandbox, text: str) -> None:
+    data = as_bytes(text)
+    in_pieces = read_requests(data, len(data) % 7 + 1)
+    require(in_pieces == read_requests(data, len(data) + 1), "framing depends on packet sizes")
+
+
+def fuzz_env(_: Sandbox, text: str) -> None:
+    values, problems = fm.parse_env(as_decoded(text))
+    require(all(line >= 1 for line, _ in problems), "a problem has no line")
+    for value in values.values():
+        for parse in (*fm.FORMS.values(), fm.parse_key, fm.parse_language):
+            with contextlib.suppress(ValueError):
+                parse(value)
+
+
+def fuzz_front_matter(_: Sandbox, text: str) -> None:
+    rules = fm.ArticleRules(footer=len(text) % 2 == 0 or "needle")
+    with contextlib.suppress(fm.Timeout):
+        article = fm.Text(as_decoded(text), "utf-8", lossy=False)
+        review = fm.review_text(article, rules, fm.Clock(DEADLINE_S))
+        for language in ("en", "zh"):
+            lines = review.report("a.md", language).encode().split(b"\n")
+            require(len(lines) == max(len(review.findings), 1) + 1, "a finding is not one line")
+
+
+def fuzz_cursors(box: Sandbox, text: str) -> None:
+    """A cursor's check is no secret, so positions are also sent with a right one."""
+    found = re.fullmatch(r"([0-9]{1,12}):([0-9]{1,12}):([0-9]{1,12}):(.*)", text, re.DOTALL)
+
+    def cursor_for(tool: str) -> str:
+        if not found:
+            return f"0000:{text}"
+        parts = tuple(found[4].split("/")) if found[4] else ()
+        with fm.Call(box.caller, box.caller.projects[0], tool) as call:
+            return call.cursor(fm.Position(parts, *map(int, found.groups()[:3])))
+
+    for tool, arguments in PAGED_CALLS:
+        box.call(tool, cursor=cursor_for(tool), **arguments)
+    box.ask("resources/list", cursor=cursor_for(""))
+
+
+def fuzz_json_rpc(box: Sandbox, text: str) -> None:
+    for version in ("", fm.MODERN_VERSION):
+        box.send(as_bytes(text), version)
+
+
+def fuzz_text(_: Sandbox, text: str) -> None:
+    body = as_decoded(text)
+    for name in ("a.ini", "a.yaml", "a.json", "a.toml", "a.xml", "a.py", "a.md"):
+        masked = fm.mask(body, [name])
+        require(masked.count("\n") == body.count("\n"), "masking changes line numbers")
+        with contextlib.suppress(fm.Refusal):
+            records, last = fm.Records(name, body, fm.Clock(DEADLINE_S)), fm.count_lines(body)
+            require(all(1 <= r.start <= r.end <= last for r in records.all), "a record's range")
+            records.at(last // 2 + 1)
+
+
+# Each target's function, its rule in GRAMMAR, and the length of its longest input.
+TARGETS: dict[str, tuple[Callable[[Sandbox, str], None], str, int]] = {
+    "paths": (fuzz_paths, "path", 1100),
+    "globs": (fuzz_globs, "glob", 1100),
+    "regex": (fuzz_regex, "regex", 1100),
+    "http": (fuzz_http, "http", 36_000),
+    "env": (fuzz_env, "env", 100_000),
+    "front-matter": (fuzz_front_matter, "article", 100_000),
+    "cursors": (fuzz_cursors, "cursor", 9000),
+    "json-rpc": (fuzz_json_rpc, "rpc", 100_000),
+    "text": (fuzz_text, "text", 100_000),
+}
+
+# ---- Running -------------------------------------------------------------------------
+
+
+class Hang(BaseException):
+    """No `except Exception` in the product can swallow this."""
+
+
+@contextlib.contextmanager
+def watchdog(seconds: float) -> Iterator[None]:
+    def bark(*_: object) -> None:
+        raise Hang(f"over {seconds} s of CPU time")
+
+    previous = signal.signal(signal.SIGPROF, bark)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+
+
+@dataclass
+class Outcome:
+    tried: int = 0
+    findings: dict[str, str] = field(default_factory=dict)  # the shortest input for each fault
+
+
+def fault_of(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if frame.filename == fm.__file__]
+    place = f"in {ours[-1].name}, line {ours[-1].lineno}" if ours else f"({error})"
+    return f"{type(error).__name__} {place}"
+
+
+def run(name: str, seed: int, seconds: float = math.inf, count: float = math.inf) -> Outcome:
+    """Fuzz one target for so much CPU time, or so many inputs."""
+    target, rule, max_length = TARGETS[name]
+    outcome, end = Outcome(), time.process_time() + seconds
+    with tempfile.TemporaryDirectory(prefix="fm-fuzz-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # re's remarks on odd patterns
+        box = Sandbox(Path(folder))
+        for text in inputs(rule, seed, max_length):
+            if outcome.tried >= count or time.process_time() >= end:
+                break
+            outcome.tried += 1
+            try:
+                with watchdog(HANG_S):
+                    target(box, text)
+            except (Exception, Hang) as error:
+                fault = fault_of(error)
+                outcome.findings[fault] = min(outcome.findings.get(fault, text), text, key=len)
+    return outcome
+
+
+def abridged(text: str) -> str:
+    """The input as a Python expression, with long repeats written as products."""
+    pieces, done = [], 0
+    for repeat in re.finditer(r"(.{1,20}?)\1{19,}", text, re.DOTALL):
+        times = len(repeat[0]) // len(repeat[1])
+        pieces += [repr(text[done : repeat.start()]), f"{repeat[1]!r} * {times}"]
+        done = repeat.end()
+    return " + ".join([*pieces, repr(text[done:])])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Fuzz the parsers of filemanager_mcp.py.")
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
+    parser.add_argument("--seconds", type=float, default=10, help="CPU time for each target")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if not {*options.targets} <= {*TARGETS}:
+        parser.error(f"the targets are {', '.join(TARGETS)}")
+    total = 0
+    for name in options.targets or TARGETS:
+        outcome = run(name, options.seed, seconds=options.seconds)
+        total += len(outcome.findings)
+        print(f"{name}: {outcome.tried} inputs, {len(outcome.findings)} findings", flush=True)
+        for fault, text in outcome.findings.items():
+            print(f"  {fault}\n    {abridged(text)}", flush=True)
+    return 1 if total else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
