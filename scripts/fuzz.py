@@ -39,7 +39,7 @@ DEADLINE_S = 0.1  # what the product is given, where it takes a deadline
 # «name» stands for one of that rule's choices, and «name*» for up to five of them.
 # fmt: off
 GRAMMAR: dict[str, list[str]] = {
-    "word": ["a", "b", "x_1", "needle", "Ёжик", "掉落", "İı", "ß", "ς", "e\u0301", "🙂", "«number»"],
+    "word": ["a", "b", "_1", "needle", "Ёж", "掉落", "İı", "ß", "ς", "e\u0301", "🙂", "«number»"],
     "number": ["0", "1", "2", "7", "-1", "1.5", "255", "4294967296", "1e999", "9" * 19, "٣", "²"],
     "odd": [*"\0\t\n\r\x0b\x1c\x7f\x85\xa0\u2028\u202e\ufeff\ufffd\udcff\ud800\U0010ffff \\%\"'"],
     "indent": ["", "", "", " ", "  ", "   ", "    ", "\t"],
@@ -72,7 +72,7 @@ GRAMMAR: dict[str, list[str]] = {
     "header": [
         "Content-Length: «number»\r\n", "Transfer-Encoding: chunked\r\n", "Host: [::1]:«word»\r\n",
         "Origin: http://localhost:«number»\r\n", "Authorization: Bearer «word»\r\n", " fold\r\n",
-        "Content-Type: application/json; «word»\r\n", "Accept: */*;q=«number»\r\n", "X-API-Key:\r\n",
+        "Content-Type: application/json;«word»\r\n", "Accept: */*;q=«number»\r\n", "X-API-Key:\r\n",
     ],
     "chunks": ["«chunk*»0\r\n\r\n", "«chunk*»0;a=b\r\n«header*»\r\n"],
     "chunk": ["2\r\n{}\r\n", "A ;x\r\n0123456789\r\n", "«number»\r\n«word»\r\n", "40001\r\nx"],

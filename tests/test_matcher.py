@@ -1,0 +1,177 @@
+"""The matcher finds the lines and columns that `re` finds, and names what it refuses."""
+
+import random
+import re
+import sys
+
+import pytest
+
+import filemanager_mcp as fm
+
+# Each alphabet is small, so that random patterns match, and full of awkward letter cases.
+ALPHABETS = {
+    "latin": "abAB_1 -.",
+    "cyrillic": "ёЁеЕжЖвᲀ_1 ",
+    "greek": "σςΣάΆιͅΐΐμµ ",
+    "turkish": "iIİı\u0307şŞa ",
+    "folding": "sSſßẞkKKﬅﬆǅǆ ",
+    "mixed": "a掉落🙂٣²\t\xa0]^\\",
+}
+CLASSES = (".", r"\w", r"\W", r"\d", r"\D", r"\s", r"\S")
+ANCHORS = ("^", "$", r"\b", r"\B", r"\A", r"\Z")
+REPEATS = ("*", "+", "?", "*?", "+?", "??", "{2}", "{0}", "{1,2}", "{,2}", "{2,}")
+
+
+def random_text(rng, alphabet, least, most):
+    return "".join(rng.choices(alphabet, k=rng.randint(least, most)))
+
+
+def random_class(rng, alphabet):
+    low, high = map(re.escape, sorted(rng.sample(alphabet, 2)))
+    members = rng.choice([low, low + high, f"{low}-{high}", low + rng.choice(CLASSES[1:])])
+    return rng.choice([rng.choice(CLASSES), f"[{members}]", f"[^{members}]"])
+
+
+def random_regex(rng, alphabet, depth=0):
+    def term():
+        kind = rng.randrange(10 if depth < 2 else 7)
+        if kind < 1:
+            return rng.choice(ANCHORS)
+        if kind < 5:
+            atom = re.escape(random_text(rng, alphabet, 1, 2))
+        elif kind < 7:
+            atom = random_class(rng, alphabet)
+        else:
+            opening = rng.choice(["", "?:", "?i:", "?-i:", "?a:", "?u:", "?s:", "?m:"])
+            branches = (random_regex(rng, alphabet, depth + 1) for _ in range(rng.randint(1, 3)))
+            atom = f"({opening}{'|'.join(branches)})"
+        # An endless repeat of a nested group could keep `re` itself busy for ever.
+        repeats = REPEATS if kind < 7 or depth else ("?", "{2}")
+        return atom + (rng.choice(repeats) if rng.random() < 0.3 else "")
+
+    return "".join(term() for _ in range(rng.randint(not depth, 3 - bool(depth))))
+
+
+def columns_by_re(pattern, lines, case_sensitive, whole_word):
+    """{line number: column}. `re.search` has shortcuts that misread scoped flags; `match` none."""
+    pattern = rf"(?<!\w)(?:{pattern})(?!\w)" if whole_word else pattern
+    match = re.compile(pattern, 0 if case_sensitive else re.IGNORECASE).match
+    starts = ([at + 1 for at in range(len(line) + 1) if match(line, at)] for line in lines)
+    return {number: columns[0] for number, columns in enumerate(starts, 1) if columns}
+
+
+def columns_by_search(client, lines, **arguments):
+    """The same from search_text. A line of one character is not cut, so it shows no column."""
+    result = client.call("search_text", **arguments)
+    assert not result.is_error and not result.more, (arguments, result)
+    hits = (re.match(r"(\d+):(?:\[column (\d+)\])?", row) for row in result.lines[1:])
+    return {int(hit[1]): int(hit[2]) if len(lines[int(hit[1]) - 1]) > 1 else None for hit in hits}
+
+
+def searchable(project, lines, **settings):
+    return project({"a.txt": "\n".join(lines) + "\n"}, max_line_length=1, **settings)
+
+
+@pytest.mark.parametrize("regex", [False, True], ids=["plain", "regex"])
+@pytest.mark.parametrize("script", ALPHABETS)
+def test_lines_and_columns_equal_those_of_re(project, script, regex):
+    rng, alphabet = random.Random(f"{script} {regex}"), ALPHABETS[script]
+    lines = ["", *(random_text(rng, alphabet, 1, 8) for _ in range(30))]
+    client, telling = searchable(project, lines), 0
+    for _ in range(150):
+        query = random_regex(rng, alphabet) if regex else random_text(rng, alphabet, 1, 2)
+        manner = {"case_sensitive": rng.random() < 0.4, "whole_word": rng.random() < 0.25}
+        expected = columns_by_re(query if regex else re.escape(query), lines, **manner)
+        expected = {n: column if len(lines[n - 1]) > 1 else None for n, column in expected.items()}
+        found = columns_by_search(client, lines, query=query, regex=regex, **manner)
+        assert found == expected, (query, manner, lines)
+        telling += 0 < len(expected) < len(lines)
+    assert telling > 40
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(?i)ЁЖИК",
+        r"(?a)\w+\b",
+        r"(?ai)k",
+        r"(?x) rate \s* = \s* \d  # a comment",
+        "(?m)^rate",
+        "(?s)=.",
+        r"(?P<name>\x72ate)(?#comment)",
+        r"\N{CYRILLIC SMALL LETTER ZHE}\u0438",
+        "rate|ёжик|",
+        "(rate|[0-9]+) =",
+        "(?:)*5",
+        "(a*)*te",
+        "[]=]",
+        "x" * 70 + "y",
+    ],
+)
+def test_global_flags_and_rarer_syntax(project, pattern):
+    lines = ["Ёжик ёжик", "  rate = 5", "rate=", "\u212a k", "x" * 70, "x" * 80 + "y"]
+    expected = columns_by_re(pattern, lines, case_sensitive=True, whole_word=False)
+    arguments = {"query": pattern, "regex": True, "case_sensitive": True}
+    assert columns_by_search(searchable(project, lines), lines, **arguments) == expected != {}
+
+
+def test_folding_joins_every_pair_of_letters_that_re_does():
+    """Otherwise the required texts, and so the index, would rule out a true hit."""
+    cased = "".join(c for c in map(chr, range(0x1F000)) if c.lower() != c or c.upper() != c)
+    for letter in cased:
+        twins = re.findall(letter, cased, re.IGNORECASE)
+        assert {fm.fold_case(twin) for twin in twins} == {fm.fold_case(letter)}, twins
+
+
+def test_answers_stay_right_when_the_automaton_forgets_its_states(project, monkeypatch):
+    monkeypatch.setattr(fm, "MAX_AUTOMATON_CACHE", 100)
+    rng, pattern = random.Random(0), "c[ab]{6}a"
+    lines = [random_text(rng, "aaabbbbbc", 10, 40) for _ in range(60)]
+    found = columns_by_search(searchable(project, lines), lines, query=pattern, regex=True)
+    assert found == columns_by_re(pattern, lines, case_sensitive=False, whole_word=False) != {}
+
+
+def test_a_match_is_found_across_the_blocks_of_a_long_line(project):
+    lines = ["." * before + "ORC-7" + "." * after for before in (0, 4094) for after in (4093, 9000)]
+    found = columns_by_search(searchable(project, lines), lines, query=r"orc-\d", regex=True)
+    assert found == {1: 1, 2: 1, 3: 4095, 4: 4095}
+
+
+@pytest.mark.parametrize("pattern", ["(x+)+y", "(x|xx)+y", "(x*)*(x*)*xy", ".*x.*x.*x.*x.*x.*y"])
+def test_a_pattern_that_backtracks_in_re_gets_a_whole_answer(project, pattern):
+    client = project({"a.txt": "y" + "x" * 5000 + "\nxxxxxxy\n"})
+    result = client.call("search_text", query=pattern, regex=True)
+    assert (result.lines, result.more) == (["data/a.txt", "2:xxxxxxy"], None)
+
+
+NEW_IN_3_11 = sys.version_info >= (3, 11)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "named"),
+    [
+        (r"(a)\1", "backreference"),
+        ("(?P<n>a)(?P=n)", "backreference"),
+        ("(a)?(?(1)b|c)", "backreference"),
+        ("a(?=b)", "lookahead"),
+        ("a(?!b)", "lookahead"),
+        ("(?!)", "lookahead"),
+        ("(?<=a)b", "lookbehind"),
+        ("x|((?<!a)b)*", "lookbehind"),
+        ("(?>a)", "atomic group" if NEW_IN_3_11 else "Invalid regex"),
+        ("a++", "possessive" if NEW_IN_3_11 else "Invalid regex"),
+        ("[[:alpha:]]", "POSIX"),
+        ("(a", "Invalid regex: missing )"),
+        ("a{99999999999}", "Invalid regex"),
+        ("(a{500}){500}", "too large"),
+        ("(" * 499 + ")" * 499, "nested too deeply"),
+        (r"a\nb", "within one line"),
+        ("a" * 1001, "longer than 1000"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_refusals_name_their_cause(project, pattern, named):
+    client = project({"a.txt": "ab\n"})
+    result = client.call("search_text", query=pattern, regex=True)
+    assert result.is_error and named in result.text
+    assert client.call("search_text", query="a.", regex=True).lines == ["data/a.txt", "1:ab"]
