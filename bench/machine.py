@@ -1,0 +1,45 @@
+"""The hardware and the versions that a run's figures belong to."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import yaml
+from report import Table
+from servers import PRODUCT
+
+
+def version_of(*command: str) -> str:
+    if not shutil.which(command[0]):
+        return "not installed"
+    output = subprocess.run(command, capture_output=True, text=True).stdout
+    found = re.search(r"\d+\.\d+[.\d]*", output)
+    return found[0] if found else "unknown"
+
+
+def describe(reference: Path | None) -> Table:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    cores = len(os.sched_getaffinity(0))
+    facts = {
+        "CPU": f"{models[0] if models else platform.machine()}, {cores} cores",
+        "Memory": f"{memory / 2**30:.0f} GiB",
+        "System": f"{platform.system()} {platform.release().partition('-')[0]}",
+        "Load average at the start": f"{os.getloadavg()[0]:.2f}",
+        "FileManager MCP": version_of(*PRODUCT, "--version"),
+        "Python": platform.python_version(),
+        "PyYAML": yaml.__version__,
+        "ripgrep": version_of("rg", "--version"),
+        "wrk": version_of("wrk", "--version"),
+        "Node.js": version_of("node", "--version"),
+    }
+    if reference:
+        package = json.loads((reference.parent.parent / "package.json").read_text())
+        facts["Reference server"] = f"`{package['name']}` {package['version']}"
+    return Table("Machine", ("Item", "Value"), list(facts.items()))

@@ -1,0 +1,55 @@
+"""Clocks and process counters. They come from Linux's /proc and per-process CPU clocks."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    """Seconds."""
+
+    wall: float
+    cpu: float
+
+
+def median_cost(costs: Sequence[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*costs)))
+
+
+def percentile(values: Sequence[float], percent: float) -> float:
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+
+
+class Counters(NamedTuple):
+    """What a running process has used."""
+
+    pid: int
+
+    def cpu_s(self) -> float:
+        """All threads together, to the nanosecond. The clock's id is clock_getcpuclockid(3)'s."""
+        return time.clock_gettime(~self.pid << 3 | 2)
+
+    def resident_bytes(self) -> int:
+        return self._status("VmRSS") * 1024
+
+    def threads(self) -> int:
+        return self._status("Threads")
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.pid}/fd"))
+
+    def is_idle_for(self, seconds: float) -> bool:
+        before = self.cpu_s()
+        time.sleep(seconds)
+        return self.cpu_s() - before < seconds / 100
+
+    def _status(self, name: str) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.findall(rf"^{name}:\s*(\d+)", status, re.MULTILINE)[0])

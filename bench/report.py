@@ -1,0 +1,78 @@
+"""Markdown tables, and the verdict on each figure."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+COMPARISONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
+
+
+class BenchError(Exception):
+    """A part cannot be measured. The other parts still run."""
+
+
+class Target(NamedTuple):
+    sign: str
+    bound: float
+    unit: str = "×"
+
+    def cells(self, figure: float) -> list[str]:
+        is_met = COMPARISONS[self.sign](figure, self.bound)
+        return [f"{self.sign} {self.bound:g}{self.unit}", "met" if is_met else "**missed**"]
+
+
+def judged(figure: float, target: Target | None) -> list[str]:
+    """The Target and Result cells of a row."""
+    return target.cells(figure) if target else ["none", ""]
+
+
+def number(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def ms(seconds: float) -> str:
+    return f"{number(seconds * 1000)} ms"
+
+
+def mb(size: float) -> str:
+    return f"{number(size / 1e6)} MB"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.3f}×" if ratio < 0.2 else f"{number(ratio)}×"
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@dataclass
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: list[Sequence[str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    wrong_answers: list[str] = field(default_factory=list)
+
+    def add(self, *cells: str) -> None:
+        self.rows.append(cells)
+        progress("  " + " | ".join(cells))
+
+    def check(self, is_right: bool, complaint: str) -> None:
+        """A wrong answer is printed under the table, and fails the run."""
+        if not is_right:
+            self.wrong_answers.append(complaint)
+
+    def markdown(self) -> str:
+        def line(cells: Iterable[str]) -> str:
+            return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+        grid = [self.columns, ["---"] * len(self.columns), *self.rows]
+        wrong = (f"**Wrong answer**: {complaint}" for complaint in self.wrong_answers)
+        blocks = [f"## {self.title}", "\n".join(map(line, grid)), *self.notes, *wrong]
+        return "\n\n".join(blocks) + "\n"
