@@ -44,7 +44,7 @@ def mb(size: float) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.3f}×" if ratio < 0.2 else f"{number(ratio)}×"
+    return f"{ratio:.3f}×" if ratio < 1 else f"{number(ratio)}×"
 
 
 def progress(text: str) -> None:

@@ -7,11 +7,17 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
+from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
+import articles
+import load
 import machine
+import questions
 import search
+import soak
+import startup
 from report import BenchError, Table, progress
 
 
@@ -28,6 +34,11 @@ class Part(NamedTuple):
 
 PARTS = {
     "search": Part(search.run, ("linux", "datapack", "prose"), "rg"),
+    "questions": Part(questions.run, ("reference",), "node"),
+    "articles": Part(articles.run, ("blog",)),
+    "load": Part(load.run, program="wrk"),
+    "startup": Part(startup.run, ("reference",), "node"),
+    "soak": Part(soak.run),
 }
 
 
@@ -82,7 +93,7 @@ def main() -> int:
         started = time.monotonic()
         try:
             is_right &= run_part(PARTS[name], options)
-        except (BenchError, OSError) as error:
+        except (BenchError, OSError, HTTPException) as error:
             print(f"**The {name} part did not finish**: {error}\n", flush=True)
             is_right = False
         progress(f"  {name} took {time.monotonic() - started:.0f} s")

@@ -177,7 +177,7 @@ def running(command: Sequence[str], env: Mapping[str, str] | None = None) -> Ite
 
 
 @contextlib.contextmanager
-def config_for(root: Path, **settings: object) -> Iterator[str]:
+def config_for(root: Path) -> Iterator[str]:
     """A projects.yaml that serves every file of one folder."""
     project = {
         "id": "bench",
@@ -185,7 +185,6 @@ def config_for(root: Path, **settings: object) -> Iterator[str]:
         "extensions": ["*"],
         "api_keys": [HTTP_HEADERS["Authorization"].removeprefix("Bearer ")],
         "gitignore": False,
-        **settings,
     }
     with scratch() as folder:
         (folder / "projects.yaml").write_text(yaml.safe_dump({"projects": [project]}))
@@ -202,12 +201,19 @@ class Server(HttpClient):
 
 
 @contextlib.contextmanager
-def serving(
-    root: Path, *flags: str, env: Mapping[str, str] | None = None, **settings: object
-) -> Iterator[Server]:
-    with config_for(root, **settings) as config:
+def serving(root: Path, *flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    with config_for(root) as config:
         command = [*PRODUCT, "--config", config, "--host", LOOPBACK, "--port", "0", *flags]
         with running(command, env) as process, contextlib.closing(Server(process, root)) as server:
+            yield server
+
+
+@contextlib.contextmanager
+def serving_unthrottled(root: Path) -> Iterator[Server]:
+    """For load: no rate limit, and the audit log in a file."""
+    with scratch() as logs:
+        env = {"FM_RATE_LIMIT": "0", "FM_AUDIT_LOG": str(logs / "audit.log")}
+        with serving(root, env=env) as server:
             yield server
 
 
