@@ -11,9 +11,10 @@ needs_git = pytest.mark.skipif(not shutil.which("git"), reason="git is not insta
 
 FOLDER_NAMES = ["a", "b", "build", "a b", "Я"]
 FILE_NAMES = ["x.log", "x.txt", "X.TXT", "ab", "#c", "!d", "e*", "[f]", "g ", "1.o", "{a,b}", "я.o"]
+# No "a**": some versions of git let those stars cross a /, against its own manual.
 PIECES = [
     *FOLDER_NAMES,
-    *("*", "**", "***", "*.log", "x.*", "*.txt", "?b", "a*", "a**", "**b", "*.[oa]", "[!a]*"),
+    *("*", "**", "***", "*.log", "x.*", "*.txt", "?b", "a*", "**b", "*.[oa]", "[!a]*"),
     *("[^x].*", "[a-c]", "[[:digit:]].o", "[[:upper:]]*", "[]a]b", "[a", "{a,b}", "[z-a]", "ab\\"),
     *("\\#c", "#c", "\\!d", "e\\*", "\\[f\\]", "[f]", "g\\ ", "g ", "ab  ", "\\a\\b", "я.*"),
 ]
