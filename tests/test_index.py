@@ -40,7 +40,8 @@ class Pair:
         select = self.index.select
 
         def spy(*arguments):
-            self.selections.append(select(*arguments))
+            selection = select(*arguments)
+            self.selections.append(selection and selection._replace(files=[*selection.files]))
             return self.selections[-1]
 
         self.index.select = spy
@@ -315,7 +316,8 @@ def test_a_write_through_a_new_hard_link_inside_the_root_shows_under_both_names(
     twins = pair({"a.txt": "old text"}).settle()
     os.link(twins.root / "a.txt", twins.root / "b.txt")
     (twins.root / "b.txt").write_text("a new needle")
-    assert twins.holders("needle") == ["data/a.txt", "data/b.txt"] and twins.narrowed
+    assert twins.holders("needle") == ["data/a.txt", "data/b.txt"]
+    assert twins.settle().holders("needle") == ["data/a.txt", "data/b.txt"] and twins.narrowed
 
 
 def test_the_periodic_sweep_finds_a_write_that_no_watch_reports(pair, monkeypatch):
@@ -323,7 +325,7 @@ def test_the_periodic_sweep_finds_a_write_that_no_watch_reports(pair, monkeypatc
     twins = pair({"a.txt": "old text"}).settle()
     os.link(twins.root / "a.txt", twins.root.parent / "outside.txt")
     (twins.root.parent / "outside.txt").write_text("a new needle")
-    assert twins.settle().holders("needle") == ["data/a.txt"] and twins.narrowed
+    assert twins.settle().settle().holders("needle") == ["data/a.txt"] and twins.narrowed
 
 
 def test_a_root_that_vanishes_and_is_replaced(pair):

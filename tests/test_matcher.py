@@ -3,6 +3,7 @@
 import random
 import re
 import sys
+import unicodedata
 
 import pytest
 
@@ -81,7 +82,9 @@ def test_lines_and_columns_equal_those_of_re(project, script, regex):
     for _ in range(150):
         query = random_regex(rng, alphabet) if regex else random_text(rng, alphabet, 1, 2)
         manner = {"case_sensitive": rng.random() < 0.4, "whole_word": rng.random() < 0.25}
-        expected = columns_by_re(query if regex else re.escape(query), lines, **manner)
+        forms = {query, *(unicodedata.normalize(form, query) for form in ("NFC", "NFD"))}
+        pattern = query if regex else "|".join(map(re.escape, forms))
+        expected = columns_by_re(pattern, lines, **manner)
         expected = {n: column if len(lines[n - 1]) > 1 else None for n, column in expected.items()}
         found = columns_by_search(client, lines, query=query, regex=regex, **manner)
         assert found == expected, (query, manner, lines)
