@@ -373,7 +373,7 @@ def fuzz_json_rpc(box: Sandbox, text: str) -> None:
 def fuzz_text(_: Sandbox, text: str) -> None:
     body = as_decoded(text)
     for name in ("a.ini", "a.yaml", "a.json", "a.toml", "a.xml", "a.py", "a.md"):
-        masked = fm.mask(body, [name])
+        masked = fm.mask(body, fm.settings_syntaxes(name, name))
         require(masked.count("\n") == body.count("\n"), "masking changes line numbers")
         with contextlib.suppress(fm.Refusal):
             records, last = fm.Records(name, body, fm.Clock(DEADLINE_S)), fm.count_lines(body)
