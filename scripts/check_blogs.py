@@ -77,7 +77,7 @@ def by_reference(text: str) -> Facts:
 def by_product(text: str) -> Facts:
     try:
         keys = fm.read_front_matter(text)
-        facts = {"title": fm.title_of(keys), "tags": fm.count_tags(keys)}
+        facts = {"title": fm.title_of(keys), "tags": len(fm.tags_of(keys))}
     except fm.FrontMatterError:
         facts = UNREADABLE
     return {**facts, **scanned_blocks(text, fm.front_matter_bounds(text)[3])}

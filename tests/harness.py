@@ -88,7 +88,7 @@ class Local(Client):
         return fm.dispatch(request(method, params), self.caller).messages[-1]
 
     def close(self):
-        self.caller.resources.serve(())
+        self.caller.shared.serve(())
 
 
 def clean_env(**variables):

@@ -68,6 +68,14 @@ def test_two_commands_at_once_are_refused():
 # ---- --check -------------------------------------------------------------------------
 
 
+def test_check_names_idle_excludes_and_names_that_cannot_be_served(site, admin):
+    data = write_tree(site / "data", {"12:30 log.txt": ""})
+    write_config(site / "projects.yaml", {"paths": [data], "exclude": ["secrets", "secerts"]})
+    report = admin("--check").stdout
+    assert re.findall(r"pattern (\w+) matches nothing", report) == ["secerts"]
+    assert "hidden until it is renamed: data/12:30 log.txt" in report
+
+
 def test_check_counts_each_root(admin, site):
     done = admin("--check")
     assert (done.returncode, done.stderr) == (0, "")

@@ -166,9 +166,59 @@ def test_two_boms_crlf_and_a_fence_that_ends_the_file(title):
     assert title("\ufeff\ufeff---\r\ntitle: 周报\r\n---") == "周报"
 
 
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        (" " + article(), 2),
+        (article().replace("---", "----", 2), 2),
+        ("<!-- draft -->\n" + article(), 3),
+        ('{\n  "title": "x"\n}\n' + body(), 2),
+    ],
+    ids=["indented", "four dashes", "comment above", "JSON"],
+)
+def test_front_matter_that_no_engine_would_find_is_one_finding(check, text, line):
+    (finding,) = check(text)
+    assert finding.startswith("- front_matter: is not recognised") and f"(line {line})" in finding
+
+
+@pytest.mark.parametrize("colon", ["：", ":", ":\u3000", "\xa0："])
+def test_a_mistyped_colon_is_named_on_its_own_line(check, colon):
+    (finding,) = check(article().replace("title: ", f"title{colon}"))
+    assert "full-width colon" in finding and finding.endswith("(line 2)")
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"tags": "[甲，乙，丙，丁]"}, "tag count is 1; want 4 to 6. ， separates none"),
+        ({"tags": "甲、乙、丙、丁"}, "、 separates none"),
+        ({"title": "第 #1 篇" + "题" * 20}, "title length is 1, as YAML ends it at #"),
+        ({"category": None, "categories": "[a]"}, "category|categories in the rule"),
+    ],
+)
+def test_a_finding_names_the_slip_behind_it(check, keys, cause):
+    (finding,) = check(article(**keys))
+    assert cause in finding
+
+
+def test_wide_and_no_break_spaces_change_nothing(check):
+    assert check(article().replace("slug:", "slug\xa0:") + "\n\u3000\n\xa0\n") == []
+    assert check(article(), required=["summary，slug"]) == []
+
+
+@needs_tomllib
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("n = 0x" + "f" * 4000, "not valid TOML"), ("a." * 8000 + "a = 1", "nested")],
+)
+def test_hostile_toml_is_a_finding(check, line, cause):
+    (finding,) = check(f"+++\n{line}\n+++\n{body()}")
+    assert finding.startswith("- front_matter: ") and cause in finding
+
+
 def test_only_the_first_pair_of_whole_lines_is_front_matter(title, check):
     assert title("---\ntitle: 上---下\n---\n\n---\ntitle: 正文\n---\n") == "上---下"
-    assert title("text\n\n---\ntitle: 正文\n---\n") == "(no title)"
+    assert title("text\n\n---\ntitle: 正文\n---\n").startswith("(cannot be read")
     assert check(article(f"---\n\n{'字' * 2000}\n\n---\n{body(han=0)}")) == []
 
 
@@ -452,7 +502,8 @@ def test_the_articles_folder_is_found_and_takes_footer_and_language_variables(tm
 def test_check_articles_from_a_shell(tmp_path, paths, status, summary):
     write_tree(tmp_path / "posts", {"good.md": article(), "b/index.md": article(tags="a")})
     done = run_cli("--check-articles", *paths, cwd=tmp_path)
-    assert (done.returncode, done.stdout.splitlines()[-1], done.stderr) == (status, summary, "")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (status, summary)
+    assert done.stderr.count("\n") == done.stderr.count("the default rules hold") == 1
     assert "posts/good.md: 2000 Han characters\nAll checks passed.\n" in done.stdout
 
 

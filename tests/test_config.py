@@ -83,6 +83,14 @@ def test_ext_narrows_folders(home, ext):
     assert done.stdout.splitlines()[1:] == ["data/b.md"]
 
 
+def test_encoding_declares_that_of_folders(home):
+    write_tree(home, {"data/ru.htm": "Паромщик".encode("cp1251")})
+    done = run_cli(
+        "data", "--encoding", "Windows-1251", "--call", "search_text", '{"query": "паром"}'
+    )
+    assert done.stdout.splitlines()[1:] == ["data/ru.htm", "1:Паромщик"]
+
+
 def test_a_key_is_made_and_shown_once_when_none_is_set(home):
     with Http(home, "data", env={"FM_API_KEY": ""}) as server:
         [key] = re.findall(r"fm_\w+", server.log)
@@ -144,7 +152,9 @@ def test_without_pyyaml_a_config_says_how_to_get_it(home):
         (["data", "--ext", "tar.gz"], "--ext: must be a last suffix"),
         (["data", "--config", "x.yaml"], "do not apply"),
         (["data", "--watch"], "do not apply"),
-        (["--ext", "md"], "--ext goes with DIR"),
+        (["--ext", "md"], "go with DIR"),
+        (["data", "--encoding", "klingon"], "--encoding: is not a text encoding"),
+        (["data", "--host", "127.0.0.1:3000"], "--host: must be an address alone"),
         (["--watch", "--confine-reads"], "drop one of them"),
         (["--config", "missing.yaml"], "missing.yaml: cannot be read"),
         (["--config", "data"], "data: cannot be read"),
@@ -437,3 +447,41 @@ def test_an_env_file_saved_another_way_is_the_same(home, way):
 def test_a_file_that_cannot_be_taken_as_meant_names_the_cause(home, name, content, cause):
     found = problems({"projects.yaml": CLEAN_YAML, ".env": CLEAN_ENV, name: content})
     assert any(re.match(f"{name}: .*{cause}", problem) for problem in found), found
+
+
+# ---- Slips that would otherwise pass in silence --------------------------------------
+
+
+@pytest.mark.parametrize(
+    ("exclude", "cause"),
+    [
+        ("\n      -secrets\n      -backup", "needs a space after the list's dash"),
+        ("secrets backup", "could be one name or several"),
+        ("secrets;backup", "must be one glob"),
+        ("[.TXT]", "names an extension"),
+    ],
+)
+def test_an_exclude_that_would_hide_nothing_is_refused(home, exclude, cause):
+    (problem,) = problems(one_project(exclude=exclude))
+    assert cause in problem
+    assert load(one_project(exclude="[old data, .git]")).projects[0].policy.exclude
+
+
+def test_an_extension_in_the_encoding_map_means_its_files(home):
+    ((glob, name),) = load(one_project(encoding="{.txt: cp1251}")).projects[0].encoding
+    assert glob.matches(("data", "a.txt")) and name == "cp1251"
+
+
+def test_a_variable_that_nothing_reads_is_warned_of(home):
+    env = {".env": f"FM_PORT=8080\nFM_KEY_A={KEY}\nFM_RATE_LIMIT=5\nOTHER=1\n"}
+    (warning,) = load({**one_project(api_keys='"${FM_KEY_A}"'), **env}).warnings
+    assert warning.startswith("FM_PORT in ")
+
+
+def test_near_misses_name_their_cause(home):
+    config = one_project()["projects.yaml"]
+    assert "rename it to projects.yaml" in problems({"projects.yml": config})[0]
+    assert "backtick" in problems({"projects.yaml": f"```yaml\n{config}```\n"})[0]
+    assert "--stdio" in problems(one_project(api_keys=None))[0]
+    articles = one_project(extensions="[.md]", articles="{tag_count: 4-6}")
+    assert "must be [least, most]" in problems(articles)[0]

@@ -1,6 +1,7 @@
 """Encodings, byte order marks, line ends and normal forms."""
 
 import codecs
+import encodings
 import unicodedata
 
 import pytest
@@ -182,3 +183,11 @@ def test_two_names_that_differ_in_normal_form_stay_two_files(project):
         pytest.skip("this filesystem takes both forms for one name")
     for name, form in files.items():
         assert client.call("read_file", path=f"data/{name}").payload == form
+
+
+def test_an_unknown_encoding_is_not_remembered(project):
+    client = project({"a.txt": "x"})
+    before = len(encodings._cache)
+    for number in range(50):
+        assert client.call("read_file", path="data/a.txt", encoding=f"made-up-{number}").is_error
+    assert len(encodings._cache) == before

@@ -1,6 +1,7 @@
 """The index only narrows: its answers equal those of a plain scan, whatever happens on disk."""
 
 import errno
+import itertools
 import os
 import random
 import re
@@ -35,7 +36,7 @@ class Pair:
     def __init__(self, client, project_id="p"):
         self.client, self.plain, self.root = client, Local(client.config_path), client.root
         self.id = project_id
-        self.index = client.caller.resources.index_of(client.caller.project(project_id))
+        self.index = client.caller.shared.index_of(client.caller.project(project_id))
         self.selections = []  # what the index told each call: None means "walk instead"
         select = self.index.select
 
@@ -325,7 +326,8 @@ def test_the_periodic_sweep_finds_a_write_that_no_watch_reports(pair, monkeypatc
     twins = pair({"a.txt": "old text"}).settle()
     os.link(twins.root / "a.txt", twins.root.parent / "outside.txt")
     (twins.root.parent / "outside.txt").write_text("a new needle")
-    assert twins.settle().settle().holders("needle") == ["data/a.txt"] and twins.narrowed
+    wait_for(lambda: twins.index._listing.suspects)  # with no call to set it going
+    assert twins.holders("needle") == ["data/a.txt"]
 
 
 def test_a_root_that_vanishes_and_is_replaced(pair):
@@ -335,7 +337,7 @@ def test_a_root_that_vanishes_and_is_replaced(pair):
     write_tree(twins.root, {**FILLER, "new.txt": "needle"})
     assert twins.holders("needle") == ["data/new.txt"]
     wait_for(lambda: worker_has_ended(twins.index))
-    twins.index._next_sweep = 0  # an empty tree is looked at again only after an interval
+    twins.index._next_listing = 0  # an empty tree is looked at again only after an interval
     write_tree(twins.settle().root, {"newer.txt": "needle"})
     assert twins.holders("needle") == ["data/new.txt", "data/newer.txt"] and twins.narrowed
 
@@ -410,7 +412,7 @@ def test_changed_settings_get_an_index_of_their_own(pair):
     twins = pair({"private/b.txt": "needle"}).settle()
     write_config(twins.client.config_path, {"paths": [twins.root], "exclude": ["private"]})
     before, after = twins.client.config.projects, Local(twins.client.config_path).config.projects
-    resources = twins.client.caller.resources
+    resources = twins.client.caller.shared
     resources.serve(before)
     assert resources.index_of(before[0]) is twins.index and not resources.index_of(after[0])
     resources.serve(after)
@@ -531,7 +533,7 @@ def test_nothing_is_built_before_it_is_needed(pair):
 def test_indexing_can_be_turned_off(project, monkeypatch, indexing):
     monkeypatch.setenv("FM_MAX_INDEX_MEMORY", "0" if indexing else "1 MiB")
     client = project(FILLER, indexing)
-    assert client.caller.resources.index_of(client.config.projects[0]) is None
+    assert client.caller.shared.index_of(client.config.projects[0]) is None
 
 
 def test_files_past_the_memory_ceiling_are_left_to_the_plain_scan(pair, monkeypatch):
@@ -545,6 +547,46 @@ def test_files_past_the_memory_ceiling_are_left_to_the_plain_scan(pair, monkeypa
     assert len(twins.holders("needle")) == 40
     assert twins.holders("needle_39") == ["data/t39.txt"]
     assert 5 < len(twins.selections[-1].files) < 40
+
+
+def test_an_edit_at_the_memory_ceiling_keeps_the_index(pair, monkeypatch):
+    monkeypatch.setenv("FM_MAX_INDEX_MEMORY", "30000")
+    twins = pair({f"t{n}.txt": f"{n**900:x}\n" for n in range(2, 40)}).settle()
+    assert twins.index._listing.unindexed
+    (twins.root / "t2.txt").write_text("a needle")
+    assert twins.holders("needle") == ["data/t2.txt"] and twins.selections[-1]
+
+
+@linux_only
+def test_links_that_open_paths_without_end_get_no_index(pair, monkeypatch):
+    monkeypatch.setattr(fm.Listing, "MAX_LINKS", 100)
+    twins = pair({f"d{n}/": "" for n in range(31)}, search_timeout=0.05)
+    for n, name in itertools.product(range(30), "ab"):
+        (twins.root / f"d{n}" / name).symlink_to(f"../d{n + 1}")
+    assert "stopped at search_timeout" in twins.client.call("find_files", pattern="x").status
+    assert worker_has_ended(twins.index) and twins.index.memory == 0
+
+
+@linux_only
+def test_a_file_is_decoded_anew_when_its_link_leads_to_another_encoding(pair):
+    twins = pair({"en/a.txt": "Ёжик".encode("cp1251")}, encoding={"**/ru/**": "cp1251"})
+    (twins.root / "now").symlink_to("en")
+    assert twins.settle().holders("ёжик") == []
+    (twins.root / "en").rename(twins.root / "ru")
+    (twins.root / "now").unlink()
+    (twins.root / "now").symlink_to("ru")
+    assert twins.holders("ёжик") == ["data/now/a.txt", "data/ru/a.txt"]
+
+
+def test_the_listing_stays_out_of_the_workers_hands_during_a_query(pair, monkeypatch):
+    twins, refresh, seen = pair({}).settle(), fm.Listing.refresh, []
+
+    def spy(*arguments):
+        seen.append(twins.index._is_current)
+        return refresh(*arguments)
+
+    monkeypatch.setattr(fm.Listing, "refresh", spy)
+    assert twins.holders("needle") == [] and seen == [True]
 
 
 def test_a_ceiling_too_low_for_the_names_keeps_nothing(pair, monkeypatch):

@@ -55,7 +55,9 @@ def random_regex(rng, alphabet, depth=0):
 
 def columns_by_re(pattern, lines, case_sensitive, whole_word):
     """{line number: column}. `re.search` has shortcuts that misread scoped flags; `match` none."""
-    pattern = rf"(?<!\w)(?:{pattern})(?!\w)" if whole_word else pattern
+    if whole_word:  # beside a Han character, a word can always start or end
+        beside_han = "(?=[一-鿿])|(?<=[一-鿿])"
+        pattern = rf"(?:(?<!\w)|{beside_han})(?:{pattern})(?:(?!\w)|{beside_han})"
     match = re.compile(pattern, 0 if case_sensitive else re.IGNORECASE).match
     starts = ([at + 1 for at in range(len(line) + 1) if match(line, at)] for line in lines)
     return {number: columns[0] for number, columns in enumerate(starts, 1) if columns}

@@ -2,6 +2,8 @@
 
 import pytest
 
+import filemanager_mcp as fm
+
 FILES = {
     "a.txt": "one\norc orc\nthree\nfour\nfive\nsix\nOrc\n",
     "npc/b.xml": "orc\n",
@@ -196,3 +198,44 @@ def test_a_full_page_offers_more_only_if_there_is_more(client):
     assert client.call("search_text", query="orc", limit=4).more
     assert not client.call("search_text", query="orc", limit=5).more
     assert not client.call("search_text", query="orc", limit=3, mode="files").more
+
+
+@pytest.mark.parametrize("regex", [False, True])
+def test_whole_word_knows_that_chinese_has_no_spaces(project, regex):
+    client = project({"a.txt": "用Go写微服务吧\n掉落6660个\n掉落66601个\nGopher\n"})
+    for query, numbers in {"微服务": ["1"], "go": ["1"], "6660": ["2"]}.items():
+        found = client.call("search_text", query=query, whole_word=True, regex=regex)
+        assert [line.partition(":")[0] for line in found.lines[1:]] == numbers
+
+
+@pytest.mark.parametrize("cap", range(400, 700, 37))
+def test_a_page_break_never_parts_a_hit_from_its_parents(project, cap):
+    npcs = "".join(
+        f'<npc id="{n}">\n<drops>\n<item id="959"/>\n</drops>\n</npc>\n' for n in range(40)
+    )
+    client = project({"a.xml": npcs}, max_reply_bytes=cap)
+    pages = client.pages("search_text", query="959", parents=True)
+    assert len(pages) > 2 and all("on this page" in page.status for page in pages)
+    assert all("<npc" in page.lines[1] and "959" in page.lines[-1] for page in pages)
+
+
+def test_a_cursor_outlives_the_end_of_its_file(project):
+    client = project({"a.txt": "hit\n"})
+    call = fm.Call(client.caller, client.config.projects[0], "search_text")
+    cursor = call.cursor(fm.Position(("data", "a.txt"), line=901, detail=800, item=900))
+    assert "no match" in client.call("search_text", query="hit", context=2, cursor=cursor).status
+
+
+def test_globs_that_match_nothing_get_a_hint(project):
+    client = project({"a/npcs/b [1].xml": "x"})
+    assert "**/" in client.call("find_files", pattern="npcs/*.xml").status
+    assert "**/" in client.call("search_text", query="x", include="npcs/*.xml").status
+    assert "[[]" in client.call("find_files", pattern="b [1].xml").status
+    assert "*.{xml,htm}" in client.call("search_text", query="x", exclude="*.xml,*.htm").text
+
+
+def test_globs_are_capped_as_they_expand(project):
+    client, braces = project({"a.txt": "x"}), "{?,??}" * 6
+    assert "expands to over" in client.call("find_files", pattern=braces + "*?" * 490).text
+    assert "expands to over" in client.call("search_text", query="x", include=[braces] * 99).text
+    assert not client.call("search_text", query="x", include=[braces]).is_error

@@ -1,7 +1,9 @@
 """The stdio transport: lines, encodings, concurrency and the ways in which it ends."""
 
 import json
+import os
 import signal
+import subprocess
 
 import pytest
 from clients.sample import (
@@ -13,7 +15,7 @@ from clients.sample import (
     tool_request,
     write_sample,
 )
-from harness import Stdio, request, wait_for, write_tree
+from harness import Process, Stdio, request, wait_for, write_tree
 
 HANG_S = 60
 
@@ -173,3 +175,26 @@ def test_sigterm_ends_it_while_the_client_takes_no_replies(tmp_path):
         wait_for(lambda: server.log.count('"read_file"') == 20)
         server.process.terminate()
         assert server.process.wait(20) == 0
+
+
+def test_a_non_blocking_stdout_loses_no_reply(tmp_path):
+    root = write_tree(tmp_path / "data", {"a.txt": "0123456789\n" * 2800})
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with Process(tmp_path, ["--stdio", root], {}, stdin=subprocess.PIPE, stdout=writing) as server:
+        os.close(writing)
+        call = {"name": "read_file", "arguments": {"path": "data/a.txt"}}
+        server.process.stdin.write(b"".join(line(request("tools/call", call, n)) for n in range(9)))
+        server.process.stdin.close()
+        wait_for(lambda: server.log.count("read_file") == 9)  # the pipe is full by now
+        with open(reading, "rb") as replies:
+            assert sorted(json.loads(reply)["id"] for reply in replies) == list(range(9))
+
+
+def test_a_refused_initialize_keeps_the_agreed_revision(tmp_path):
+    with Stdio(tmp_path, write_tree(tmp_path / "data", {})) as server:
+        server.rpc("initialize", {"protocolVersion": "2025-06-18"})
+        server.send({**request("initialize"), "params": 5})
+        assert "error" in server.receive()
+        server.send([request("ping")])
+        assert "A batch is taken under" in server.receive()["error"]["message"]
