@@ -489,14 +489,14 @@ def test_limits_and_ignore_rules_hold_from_any_folder(pair, limits, path):
 
 def test_answers_are_right_while_the_index_is_built(pair, monkeypatch):
     twins = pair({"a.txt": "needle\n" + "more text\n" * 100, "z.txt": "needle"})
-    chunk_grams, reached, go_on = fm.chunk_grams, threading.Semaphore(0), threading.Semaphore(0)
+    signature_of, reached, go_on = fm.signature_of, threading.Semaphore(0), threading.Semaphore(0)
 
     def paused(piece):
         reached.release()
         go_on.acquire(timeout=30)
-        return chunk_grams(piece)
+        return signature_of(piece)
 
-    monkeypatch.setattr(fm, "chunk_grams", paused)
+    monkeypatch.setattr(fm, "signature_of", paused)
     assert twins.holders("needle") == ["data/a.txt", "data/z.txt"]
     for step in range(8):  # through the chunks of a.txt, which changes half-way, and beyond
         assert reached.acquire(timeout=30)
