@@ -612,6 +612,27 @@ def test_dead_entries_are_compacted(pair):
     assert twins.holders("needle") == ["data/kept.txt"] and twins.narrowed
 
 
+def test_new_files_come_in_path_order_before_and_after_compaction(pair):
+    twins = pair({f"{name}.txt": "needle" for name in "bdf"}).settle()
+    for names, is_compacted in (("ca", False), ("eghijklm", True)):
+        write_tree(twins.root, {f"{name}.txt": "needle" for name in names})
+        found = twins.settle().holders("needle", limit=2)
+        assert found == sorted(f"data/{path.name}" for path in twins.root.glob("?.txt"))
+        in_order = [band.in_order == len(band.owners) for band in twins.index._bands]
+        assert all(in_order) == is_compacted and twins.selections[-1] is not None
+
+
+def test_a_running_search_keeps_files_that_a_later_one_finds_changed(pair):
+    twins = pair({f"{name}.txt": "needle" for name in "abcdefghij"}).settle()
+    clock = fm.Clock(10)
+    matcher = fm.Matcher("needle", False, True, False, clock)
+    running = iter(fm.Index.select(twins.index, (), (), clock, matcher).files)
+    assert next(running)[0].parts == ("data", "a.txt")
+    write_tree(twins.root, {f"{name}.txt": "needle, edited" for name in "cdefghij"})
+    twins.settle()
+    assert [known.parts[1] for known, _ in running] == [f"{name}.txt" for name in "bcdefghij"]
+
+
 @pytest.mark.parametrize("indexed", [False, True], ids=["plain", "indexed"])
 @pytest.mark.parametrize("manner", [{}, {"regex": True, "context": 1}, {"mode": "files"}], ids=str)
 def test_a_search_that_meets_its_deadline_can_be_continued(pair, monkeypatch, indexed, manner):
