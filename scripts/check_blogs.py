@@ -76,7 +76,7 @@ def by_reference(text: str) -> Facts:
 
 def by_product(text: str) -> Facts:
     try:
-        keys = fm.read_front_matter(text)
+        keys = fm.read_front_matter(text, needed=["title", "tags"])[0]
         facts = {"title": fm.title_of(keys), "tags": len(fm.tags_of(keys))}
     except fm.FrontMatterError:
         facts = UNREADABLE

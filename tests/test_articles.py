@@ -327,6 +327,7 @@ BROKEN = {
     "open quote": ('title: "a', "not valid YAML.*line 2"),
     "tab": ("tags:\n\t- a", "tab.*line 3"),
     "repeated key": ("title: a\nTitle: b", "repeats the key title.*line 3"),
+    "repeated required key": ("slug: a\nslug: b", "repeats the key slug.*line 3"),
     "no keys": ("- a", "holds no keys.*line 2"),
     "alias bomb": (bomb("[%s]"), "aliases.*line"),
     "merge bomb": (bomb("{<<: [%s]}"), "aliases.*line"),
@@ -350,6 +351,12 @@ def test_front_matter_that_is_never_closed(check):
 
 def test_a_repeated_key_does_not_cost_the_title_in_the_listing(title):
     assert title("---\ntitle: 周报\ndescription: a\ndescription: b\n---\n") == "周报"
+
+
+def test_a_repeated_key_that_no_rule_reads_leaves_all_rules_running(check):
+    findings = check(f"---\ntitle: 周报\ndescription: a\ndescription: b\n---\n{body()}")
+    assert findings[0] == "- front_matter: repeats the key description; keep one (line 4)"
+    assert rules_of(findings)[1:3] == ["title_length", "tag_count"]
 
 
 def test_a_bad_article_does_not_stop_the_others(project):
