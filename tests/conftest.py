@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+from clients.sample import serve_sample
 from harness import Local, write_config, write_tree
 
 import filemanager_mcp as fm
@@ -10,6 +11,13 @@ import filemanager_mcp as fm
 def no_inherited_settings(monkeypatch):
     for name in fm.VARIABLES:
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    """An HTTP server of the project in clients/sample.py."""
+    with serve_sample(tmp_path_factory.mktemp("sample")) as server:
+        yield server
 
 
 @pytest.fixture

@@ -314,6 +314,7 @@ def test_an_unknown_host_is_told_the_known_ones():
 # ---- --call --------------------------------------------------------------------------
 
 
+@pytest.mark.slow
 def test_call_prints_what_a_client_gets(site):
     arguments = {"project": "main", "query": "БЕТА"}
     with Http(site) as server:

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from clients.drive import check_client
-from clients.sample import LEGACY, MODERN, TOOL_CALLS, serve_sample
+from clients.sample import LEGACY, MODERN, TOOL_CALLS
 from harness import REPO
 
 import filemanager_mcp as fm
@@ -26,12 +26,6 @@ def interpreter_with(generation):
     return sys.executable
 
 
-@pytest.fixture(scope="module")
-def sample(tmp_path_factory):
-    with serve_sample(tmp_path_factory.mktemp("sample")) as server:
-        yield server
-
-
 def test_the_tour_calls_every_tool():
     assert list(TOOL_CALLS) == list(fm.TOOLS)
 
@@ -41,6 +35,7 @@ def test_the_tour_calls_every_tool():
     ("generation", "mode", "version"),
     [(1, "legacy", LEGACY[-1]), (2, "legacy", LEGACY[-1]), (2, "auto", MODERN)],
 )
+@pytest.mark.slow
 def test_official_python_client(sample, generation, mode, version, transport):
     launch = [interpreter_with(generation), REPO / "tests/clients/python_client.py"]
     check_client(launch, mode, version, transport, sample)

@@ -119,6 +119,7 @@ def test_articles_dir_serves_markdown_with_its_settings(home):
     assert re.search("[\u4e00-\u9fff]", report)
 
 
+@pytest.mark.slow
 def test_each_source_of_projects_beats_the_next(home):
     write_tree(home, {"articles/": ""})
     assert served_ids() == ["articles"]

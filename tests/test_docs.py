@@ -90,7 +90,7 @@ def test_the_first_command_serves_the_examples(clone, page):
 
 def test_ci_runs_the_readmes_test_command():
     test_command = blocks(README, "sh")[1].strip()
-    assert test_command.endswith("-m pytest")
+    assert "-m pytest" in test_command
     assert test_command in text_of(REPO / ".ci" / "run")
 
 
@@ -104,6 +104,7 @@ def test_commands_print_what_the_page_shows(clone, page):
 
 
 @pytest.mark.parametrize("page", QUICK_STARTS, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_other_commands_of_a_quick_start_run(clone, page):
     for line in blocks(page, "sh")[1:]:
         done = shell(line, clone)
@@ -128,6 +129,7 @@ def commands_in(text):
     return re.findall(r"(?m)^# +\$ (.*)", text)
 
 
+@pytest.mark.slow
 def test_following_the_comments_of_the_example_files_starts_a_server(clone):
     *copying, check, serve = commands_in(text_of(clone / "projects.example.yaml"))
     shell(" && ".join(copying), clone).check_returncode()

@@ -267,6 +267,7 @@ def test_with_no_descriptor_left_a_new_connection_waits_its_turn(tmp_path):
 
 
 @pytest.mark.parametrize("leaves", [True, False], ids=["resets", "stops reading"])
+@pytest.mark.slow
 def test_a_client_lost_mid_reply_frees_its_connection(tmp_path, leaves):
     root = write_tree(tmp_path / "data", {"a.txt": "0123456789abcde\n" * 1_000_000})
     env = {"FM_MAX_REPLY_BYTES": "20 MiB", "FM_MAX_CONNECTIONS": 1}

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs 
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)
+@pytest.mark.slow
 def test_parser_survives(target):
     outcome = fuzz.run(target, seed=0, count=250)
     assert {fault: fuzz.abridged(text) for fault, text in outcome.findings.items()} == {}

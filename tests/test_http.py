@@ -172,12 +172,14 @@ def test_the_rate_limit_is_per_key_and_counts_each_member_of_a_batch(tmp_path):
         assert health_of(server)[0] == 200
 
 
+@pytest.mark.slow
 def test_a_key_over_its_rate_is_served_again_after_a_wait(tmp_path):
     with serve_sample(tmp_path, FM_RATE_LIMIT=120) as server:
         wait_for(lambda: server.send([PING] * 20)[0] == 429)
         wait_until_served(server)
 
 
+@pytest.mark.slow
 def test_idle_strangers_at_the_connection_cap_make_way_for_a_key_holder(tmp_path):
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(serve_sample(tmp_path, FM_MAX_CONNECTIONS=4, **PATIENT))
@@ -211,6 +213,7 @@ def test_an_idle_connection_is_closed_after_the_idle_timeout(tmp_path):
 
 
 @pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.slow
 def test_searches_past_the_heavy_call_cap_are_turned_away_and_reads_are_not(tmp_path, slots):
     slow = {"paths": [write_tree(tmp_path / "big", {"a.txt": noise()})], "search_timeout": 1.5}
     quick = {"paths": [write_tree(tmp_path / "data", {"a.txt": "a"})], "search_timeout": 0.1}

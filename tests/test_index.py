@@ -211,6 +211,7 @@ FALLBACKS = {
 @pytest.mark.parametrize(
     ("seed", "fallback"), [(0, ""), (1, ""), (2, ""), *enumerate(FALLBACKS, 3)]
 )
+@pytest.mark.slow
 def test_answers_equal_a_plain_scan_after_every_change(pair, monkeypatch, seed, fallback):
     if fallback:
         monkeypatch.setattr(fm, *FALLBACKS[fallback][:2])
@@ -232,6 +233,7 @@ def test_answers_equal_a_plain_scan_after_every_change(pair, monkeypatch, seed, 
 
 
 @pytest.mark.parametrize("alphabet", ["abK_019 -", "ёЁжЖ12a .", "掉落率🙂7 ", "iIİıßsſǰΣςé1 "])
+@pytest.mark.slow
 def test_any_stretch_of_any_line_is_found(pair, alphabet):
     rng = random.Random(alphabet)
     lines = ["".join(rng.choices(alphabet, k=rng.randint(4, 24))) for _ in range(120)]

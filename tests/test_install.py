@@ -68,6 +68,7 @@ def test_the_inline_metadata_asks_for_what_the_package_does():
     assert {*lines} <= {*(REPO / "pyproject.toml").read_text().splitlines()}
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_the_module_alone_and_gives_the_command(tmp_path):
     pytest.importorskip("flit_core", reason="the build backend is not installed")
     pytest.importorskip("pip")

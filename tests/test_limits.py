@@ -68,6 +68,7 @@ def server(shared_server):
     assert "filemanager-mcp: error" not in shared_server.log
 
 
+@pytest.mark.slow
 def test_the_memory_cap_bites(config):
     """The control: allowed to read the oversized file, the same server runs out of memory."""
     with capped(

@@ -81,6 +81,7 @@ def test_any_line_of_a_large_file_is_where_it_should_be(project):
         assert result.payload == f"{line:07}\n"
 
 
+@pytest.mark.slow
 def test_a_giant_line_gives_a_window_and_can_be_paged_through(project):
     line = "x" * 2**20 + "ORC" + "x" * 2**20
     client = project({"a.txt": f"first\n{line}\nlast\n"})

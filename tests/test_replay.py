@@ -32,7 +32,10 @@ from mcp_client import (
 )
 from replay_corrections import CORRECTIONS
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="the tree needs POSIX links")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.name != "posix", reason="the tree needs POSIX links"),
+]
 
 CURRENT = Path(os.environ.get("REPLAY_MODULE", MODULE)).resolve()
 CURSOR = re.compile(r'(?<="cursor":)"(?:[^"\\]|\\.)*"')

@@ -150,6 +150,7 @@ def test_calls_sent_just_before_the_end_of_input_are_answered(server):
     assert all("3:    <drop" in reply["result"]["content"][0]["text"] for reply in replies)
 
 
+@pytest.mark.slow
 def test_the_end_of_input_cuts_a_slow_call_short(busy_server):
     busy_server.send(cancellation("another"))
     (reply,) = last_replies(busy_server)
@@ -167,6 +168,7 @@ def test_a_signal_ends_it_cleanly(request, state, stop):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_sigterm_ends_it_while_the_client_takes_no_replies(tmp_path):
     root = write_tree(tmp_path / "data", {"a.txt": "a" * 30_000})
     with Stdio(tmp_path, root) as server:

@@ -1,4 +1,4 @@
-"""The TypeScript clients, Inspector and the conformance suite, which .ci/run installs here."""
+"""The TypeScript clients, Inspector and the conformance suite, which `.ci/run node` installs."""
 
 import json
 import re
@@ -7,11 +7,17 @@ from pathlib import Path
 
 import pytest
 from clients.drive import check_client
+from clients.key_proxy import key_proxy
 from clients.sample import LEGACY, MODERN, TOOL_CALLS
 from harness import KEY, clean_env, command
-from key_proxy import key_proxy
 
-HERE = Path(__file__).parent
+NODE_PROJECT = Path(__file__).parent / "node"
+PROGRAMS = NODE_PROJECT / "node_modules/.bin"
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PROGRAMS.is_dir(), reason="needs Node 22 and npm install in tests/node"),
+]
+
 IN_BOTH_ERAS = [
     "tools-list",
     "resources-list",
@@ -34,7 +40,7 @@ SCENARIOS = {
 
 def run_tool(name, *arguments, cwd):
     done = subprocess.run(
-        [HERE / "node_modules/.bin" / name, *arguments],
+        [PROGRAMS / name, *arguments],
         cwd=cwd,
         env=clean_env(MCP_INSPECTOR_SECRET_STORE="memory", HOME=cwd, NO_COLOR=1),
         stdin=subprocess.DEVNULL,
@@ -52,7 +58,7 @@ def run_tool(name, *arguments, cwd):
     [("1", "legacy", LEGACY[-1]), ("2", "legacy", LEGACY[-1]), ("2", "auto", MODERN)],
 )
 def test_typescript_client(sample, generation, mode, version, transport):
-    launch = ["node", HERE / "typescript_client.mjs", generation]
+    launch = ["node", NODE_PROJECT / "typescript_client.mjs", generation]
     check_client(launch, mode, version, transport, sample)
 
 
@@ -79,7 +85,7 @@ def keyless_url(sample):
 )
 def test_conformance(keyless_url, tmp_path, version, scenario):
     choice = ["--url", keyless_url, "--spec-version", version, "--scenario", scenario]
-    baseline = ["--expected-failures", HERE / "conformance-baseline.yml"]
+    baseline = ["--expected-failures", NODE_PROJECT / "conformance-baseline.yml"]
     report = run_tool("conformance", "server", *choice, *baseline, cwd=tmp_path).stdout
     passed, run = map(int, re.search(r"Passed: (\d+)/(\d+)", report).groups())
     print(f"{scenario} under {version}: {passed} of {run} checks")

@@ -4,10 +4,13 @@ import json
 import os
 from pathlib import Path
 
-import jsonschema
 import pytest
 from clients.sample import META, MODERN, STEPS, VERSIONS, post_in, request_in
 from harness import request
+
+SCHEMA_DIR = os.environ.get("MCP_SCHEMA_DIR")
+pytestmark = pytest.mark.skipif(not SCHEMA_DIR, reason="MCP_SCHEMA_DIR is not set")
+jsonschema = pytest.importorskip("jsonschema")
 
 RESULT_TYPES = {
     "initialize": "InitializeResult",
@@ -25,7 +28,7 @@ RESULT_TYPES = {
 
 
 def validate(version, name, value):
-    schema = json.loads(Path(os.environ["MCP_SCHEMA_DIR"], f"{version}.json").read_bytes())
+    schema = json.loads(Path(SCHEMA_DIR, f"{version}.json").read_bytes())
     home = "$defs" if "$defs" in schema else "definitions"
     validator = jsonschema.validators.validator_for(schema)
     validator({**schema, "$ref": f"#/{home}/{name}"}).validate(value)
