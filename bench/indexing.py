@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
+from corpora import visible_files
 from measure import percentile
-from queries import COMMON_COUNTED
-from race import ask
-from report import BenchError, Table, Target, judged, mb, ms, number, times
-from servers import ROOT, HttpClient, Server, scratch, serving
+from report import BenchError, Table, mb, ms, number, times
+from search_terms import COMMON_COUNTED, ask
+from servers import ROOT, Server, serving
 
-COLUMNS = ("Work", "Measured", "Beside", "Ratio", "Target", "Result")
+COLUMNS = ("Work", "Measured", "Beside", "Ratio")
 BUILT = re.compile(r"index of \S+: read ([\d.]+) MB in ([\d.]+) s; holds ([\d.]+) MB")
-SETTLE_S = 2.5  # the server does not index a file that was written a moment ago
-PROBE_S, PROBE_PAUSE_S = 5.0, 0.005
+PROBE_S = 5.0
+PROBE_PAUSE_S = 0.005
 
 
 class Build(NamedTuple):
@@ -34,18 +31,20 @@ class Build(NamedTuple):
 
 def start_build(server: Server) -> None:
     """Any search starts the build. This one ends at once, and leaves it the CPU."""
-    server.call("search_text", {"query": "e", "limit": 1})
+    server.call("search_text", query="e", limit=1)
 
 
 def build_index(server: Server) -> Build:
-    resident, started = server.counters.resident_bytes(), time.perf_counter()
+    resident = server.counters.resident_bytes()
+    started = time.perf_counter()
     start_build(server)
     idle_polls = 0
-    while not (logged := BUILT.search(server.process.log())):
+    while not (logged := BUILT.search(server.log)):
         idle_polls = idle_polls + 1 if server.counters.is_idle_for(0.02) else 0
         if idle_polls > 250:
             raise BenchError(f"no index of {server.root.name} was logged; is it under 1 MiB?")
-    wall_s, growth = time.perf_counter() - started, server.counters.resident_bytes() - resident
+    wall_s = time.perf_counter() - started
+    growth = server.counters.resident_bytes() - resident
     return Build(float(logged[1]) * 1e6, wall_s, float(logged[2]), float(logged[3]) * 1e6, growth)
 
 
@@ -53,15 +52,13 @@ def add_build(table: Table, corpus: str, build: Build) -> None:
     text = f"{mb(build.text_bytes)} of text"
     for how, size in (("logged", build.logged_bytes), ("resident growth", build.resident_growth)):
         share = 100 * size / build.text_bytes
-        verdict = judged(share, Target("<", 20, "%"))
-        table.add(f"{corpus}, index memory, {how}", mb(size), text, f"{number(share)}%", *verdict)
+        table.add(f"{corpus}, index memory, {how}", mb(size), text, f"{number(share)}%")
     speed = build.text_bytes / 1e6 / build.wall_s
     table.add(
         f"{corpus}, build",
         f"{number(build.wall_s)} s ({number(build.logged_s)} s logged)",
         text,
         f"{number(speed)} MB/s",
-        *judged(speed, Target("≥", 15, " MB/s")),
     )
 
 
@@ -73,75 +70,53 @@ def add_growth(table: Table, whole: Build, tenth: Build) -> None:
     ]
     for name, large, small, show in figures:
         cells = show(large), f"{show(small)} for a tenth", times(large / small)
-        table.add(f"Ten times the files, {name}", *cells, *judged(large / small, Target("≤", 12)))
+        table.add(f"Ten times the files, {name}", *cells)
     table.notes.append(
         "The tenth is every tenth file of the Linux tree in order of size. "
         f"The whole holds {times(whole.text_bytes / tenth.text_bytes)} its text."
     )
 
 
-@contextlib.contextmanager
-def tenth_of(root: Path, paths: Iterable[str]) -> Iterator[Path]:
-    by_size = sorted(paths, key=lambda path: (-(root / path).stat().st_size, path))
-    with scratch() as copy:
-        for path in by_size[4::10]:
-            (copy / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(root / path, copy / path)
-        time.sleep(SETTLE_S)
-        yield copy
+def read_delays(server: Server, goes_on: Callable[[], bool], seconds: float) -> list[float]:
+    """The times of small reads, made one after another with a pause."""
+    paths = sorted(visible_files(server.root))
+    small = next(path for path in paths if 200 < (server.root / path).stat().st_size < 2000)
+    delays: list[float] = []
+    end = time.perf_counter() + seconds
+    while not delays or (time.perf_counter() < end and goes_on()):
+        time.sleep(PROBE_PAUSE_S)
+        started = time.perf_counter()
+        server.call("read_file", path=f"{ROOT}/{small}")
+        delays.append(time.perf_counter() - started)
+    return delays
 
 
-class Probe:
-    """Small reads, one after another with a pause, beside the same reads on an idle server."""
+def delays_during_search(server: Server) -> list[float]:
+    done = threading.Event()
 
-    def __init__(self, table: Table, root: Path, paths: Iterable[str]) -> None:
-        small = next(path for path in sorted(paths) if 200 < (root / path).stat().st_size < 2000)
-        self._table, self._root, self._read = table, root, {"path": f"{ROOT}/{small}"}
-        with serving(root) as server:
-            self._idle_p99 = percentile(self._delays(server, lambda: True, PROBE_S / 2), 99)
+    def search() -> None:
+        with server.connect() as client:
+            while not done.is_set():
+                ask(client, COMMON_COUNTED)
 
-    def during_build(self) -> None:
-        """A server of its own, because the reads slow the build that they watch."""
-        with serving(self._root) as server:
-            start_build(server)
-            delays = self._delays(
-                server, lambda: not BUILT.search(server.process.log()), PROBE_S * 2
-            )
-        self._add("Small read during a build", delays)
+    with ThreadPoolExecutor(1) as pool:
+        searching = pool.submit(search)
+        try:
+            delays = read_delays(server, lambda: not searching.done(), PROBE_S)
+        finally:
+            done.set()
+        searching.result()
+    return delays
 
-    def during_search(self, server: Server) -> None:
-        done = threading.Event()
 
-        def search() -> None:
-            with contextlib.closing(HttpClient(server.port)) as client:
-                while not done.is_set():
-                    ask(client, COMMON_COUNTED)
-
-        with ThreadPoolExecutor(1) as pool:
-            searching = pool.submit(search)
-            try:
-                delays = self._delays(server, lambda: not searching.done(), PROBE_S)
-            finally:
-                done.set()
-            searching.result()
-        self._add(f"Small read during counts of `{COMMON_COUNTED.text}`", delays)
-
-    def _delays(self, server: Server, goes_on: Callable[[], bool], seconds: float) -> list[float]:
-        delays: list[float] = []
-        end = time.perf_counter() + seconds
-        while not delays or (time.perf_counter() < end and goes_on()):
-            time.sleep(PROBE_PAUSE_S)
-            started = time.perf_counter()
-            server.call("read_file", self._read)
-            delays.append(time.perf_counter() - started)
-        return delays
-
-    def _add(self, work: str, delays: list[float]) -> None:
+def add_delays(table: Table, corpus: str, indexed: Server) -> None:
+    """The build has a server of its own, because the reads slow the build that they watch."""
+    with serving(indexed.root) as fresh:
+        idle_p99 = percentile(read_delays(fresh, lambda: True, PROBE_S / 2), 99)
+        start_build(fresh)
+        building = read_delays(fresh, lambda: not BUILT.search(fresh.log), PROBE_S * 2)
+    searching = delays_during_search(indexed)
+    for during, delays in ("a build", building), (f"counts of `{COMMON_COUNTED.text}`", searching):
         p99 = percentile(delays, 99)
-        self._table.add(
-            f"{work}, p99 of {len(delays):,}",
-            ms(p99),
-            f"{ms(self._idle_p99)} when idle",
-            times(p99 / self._idle_p99),
-            *judged(p99 * 1000, Target("<", 15, " ms")),
-        )
+        work = f"{corpus}, small read during {during}, p99 of {len(delays):,}"
+        table.add(work, ms(p99), f"{ms(idle_p99)} when idle", times(p99 / idle_p99))

@@ -7,18 +7,19 @@ import os
 import platform
 import re
 import shutil
+import sqlite3
 import subprocess
 from pathlib import Path
 
 import yaml
 from report import Table
-from servers import PRODUCT
+from servers import command
 
 
-def version_of(*command: str) -> str:
-    if not shutil.which(command[0]):
+def version_of(*program: str) -> str:
+    if not shutil.which(program[0]):
         return "not installed"
-    output = subprocess.run(command, capture_output=True, text=True).stdout
+    output = subprocess.run(program, capture_output=True, text=True).stdout
     found = re.search(r"\d+\.\d+[.\d]*", output)
     return found[0] if found else "unknown"
 
@@ -32,10 +33,13 @@ def describe(reference: Path | None) -> Table:
         "Memory": f"{memory / 2**30:.0f} GiB",
         "System": f"{platform.system()} {platform.release().partition('-')[0]}",
         "Load average at the start": f"{os.getloadavg()[0]:.2f}",
-        "FileManager MCP": version_of(*PRODUCT, "--version"),
+        "FileManager MCP": version_of(*command("--version")),
         "Python": platform.python_version(),
         "PyYAML": yaml.__version__,
         "ripgrep": version_of("rg", "--version"),
+        "SQLite": sqlite3.sqlite_version,
+        "xmlstarlet": version_of("xmlstarlet", "--version"),
+        "DuckDB": version_of("duckdb", "--version"),
         "wrk": version_of("wrk", "--version"),
         "Node.js": version_of("node", "--version"),
     }

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import os
 import re
+import resource
 import statistics
+import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,28 @@ class Cost(NamedTuple):
 
 def median_cost(costs: Sequence[Cost]) -> Cost:
     return Cost(*map(statistics.median, zip(*costs)))
+
+
+def in_turns(runs: int, *ways: Callable[[], Cost], enough_s: float = math.inf) -> list[Cost]:
+    """The median cost of each way. Taking turns lets a slow moment of the machine fall on all."""
+    end = time.perf_counter() + enough_s
+    rounds: list[list[Cost]] = []
+    while len(rounds) < runs and time.perf_counter() < end:
+        rounds.append([way() for way in ways])
+    return [median_cost(costs) for costs in zip(*rounds)]
+
+
+def ended_children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def run_timed(command: Sequence[str], cwd: Path | None = None) -> tuple[Cost, bytes]:
+    """What a program costs from start to end, and its output. The caller checks that output."""
+    cpu_before = ended_children_cpu_s()
+    started = time.perf_counter()
+    done = subprocess.run(command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    return Cost(time.perf_counter() - started, ended_children_cpu_s() - cpu_before), done.stdout
 
 
 def percentile(values: Sequence[float], percent: float) -> float:
@@ -38,6 +62,9 @@ class Counters(NamedTuple):
 
     def resident_bytes(self) -> int:
         return self._status("VmRSS") * 1024
+
+    def peak_resident_bytes(self) -> int:
+        return self._status("VmHWM") * 1024
 
     def threads(self) -> int:
         return self._status("Threads")

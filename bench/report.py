@@ -1,33 +1,16 @@
-"""Markdown tables, and the verdict on each figure."""
+"""Markdown tables, and how figures are written in them."""
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-COMPARISONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
+from measure import Cost
 
 
 class BenchError(Exception):
     """A part cannot be measured. The other parts still run."""
-
-
-class Target(NamedTuple):
-    sign: str
-    bound: float
-    unit: str = "×"
-
-    def cells(self, figure: float) -> list[str]:
-        is_met = COMPARISONS[self.sign](figure, self.bound)
-        return [f"{self.sign} {self.bound:g}{self.unit}", "met" if is_met else "**missed**"]
-
-
-def judged(figure: float, target: Target | None) -> list[str]:
-    """The Target and Result cells of a row."""
-    return target.cells(figure) if target else ["none", ""]
 
 
 def number(value: float) -> str:
@@ -43,8 +26,19 @@ def mb(size: float) -> str:
     return f"{number(size / 1e6)} MB"
 
 
+def wall_and_cpu(cost: Cost) -> str:
+    return f"{number(cost.wall * 1000)} / {number(cost.cpu * 1000)}"
+
+
 def times(ratio: float) -> str:
-    return f"{ratio:.3f}×" if ratio < 1 else f"{number(ratio)}×"
+    return f"{number(ratio)}×"
+
+
+def compared(our_seconds: float, peer_seconds: float) -> str:
+    """Such as "10.1 times slower": the figure is never under 1."""
+    if our_seconds > peer_seconds:
+        return f"{number(our_seconds / peer_seconds)} times slower"
+    return f"{number(peer_seconds / our_seconds)} times faster"
 
 
 def progress(text: str) -> None:

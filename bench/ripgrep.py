@@ -3,37 +3,42 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 from measure import Cost
-from queries import Query
 from report import BenchError
+from search_terms import YO, Hit, Query
 
 # Like the server, it skips dot names, follows links and reads no .gitignore.
 COMMAND = ["rg", "--no-config", "--no-ignore", "--follow", "--no-messages"]
-
-Hit = tuple[str, int]  # a path, with a line number or a count
 
 
 def arguments_for(query: Query) -> list[str]:
     if query.kind == "glob":
         return ["--files", "--glob-case-insensitive", "-g", query.text]
-    return [
+    if query.joins_yo():
+        query = query._replace(text=YO.sub("[её]", re.escape(query.text)), regex=True)
+    arguments = [
         "--null",
         "--count" if query.kind == "count" else "--line-number",
         "--ignore-case" if query.ignore_case else "--case-sensitive",
-        *["--fixed-strings"] * (not query.regex),
-        *["--word-regexp"] * query.whole_word,
-        *("-e", query.text),
     ]
+    if not query.regex:
+        arguments.append("--fixed-strings")
+    if query.whole_word:
+        arguments.append("--word-regexp")
+    return [*arguments, "-e", query.text]
 
 
 def run(root: Path, query: Query) -> tuple[Cost, list[Hit]]:
     """With a limit, it is stopped as `head` would stop it. Parsing is not timed."""
-    pieces, lines, started = [], 0, time.perf_counter()
+    pieces = []
+    lines = 0
+    started = time.perf_counter()
     with subprocess.Popen(
         [*COMMAND, *arguments_for(query)],
         cwd=root,

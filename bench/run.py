@@ -3,42 +3,43 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
 from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
-import articles
-import load
 import machine
-import questions
-import search
-import soak
-import startup
-from report import BenchError, Table, progress
+from report import BenchError, progress
+
+RUNS = 5
+QUICK_RUNS = 3
+ANY_CORPUS = ("linux", "datapack", "prose")
 
 
-class Part(NamedTuple):
-    run: Callable[[argparse.Namespace], Iterator[Table]]
-    inputs: tuple[str, ...] = ()  # it needs at least one of these options
-    program: str = ""
+class Needs(NamedTuple):
+    options: tuple[str, ...] = ()
+    any_option: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
 
-    def lacks(self, options: argparse.Namespace) -> str:
-        if self.inputs and not any(getattr(options, name) for name in self.inputs):
-            return " or ".join(f"--{name}" for name in self.inputs)
-        return "" if not self.program or shutil.which(self.program) else f"{self.program} on PATH"
+    def missing(self, options: argparse.Namespace) -> list[str]:
+        missing = [f"--{name}" for name in self.options if not getattr(options, name)]
+        if self.any_option and not any(getattr(options, name) for name in self.any_option):
+            missing.append(" or ".join(f"--{name}" for name in self.any_option))
+        return missing + [f"{name} on PATH" for name in self.programs if not shutil.which(name)]
 
 
+# A part is the module of that name. Its run(options) yields tables.
 PARTS = {
-    "search": Part(search.run, ("linux", "datapack", "prose"), "rg"),
-    "questions": Part(questions.run, ("reference",), "node"),
-    "articles": Part(articles.run, ("blog",)),
-    "load": Part(load.run, program="wrk"),
-    "startup": Part(startup.run, ("reference",), "node"),
-    "soak": Part(soak.run),
+    "search": Needs(any_option=ANY_CORPUS, programs=("rg",)),
+    "release": Needs(any_option=ANY_CORPUS),
+    "replies": Needs(("reference", "datapack"), programs=("node",)),
+    "articles": Needs(("blog",)),
+    "load": Needs(programs=("wrk",)),
+    "startup": Needs(("reference",), programs=("node",)),
+    "soak": Needs(),
 }
 
 
@@ -63,28 +64,33 @@ def parse_options() -> argparse.Namespace:
     add("--prose", type=existing, metavar="DIR", help="Russian and Chinese text files")
     add("--blog", type=existing, metavar="DIR", help="Markdown articles with YAML front matter")
     add("--reference", type=existing, metavar="PATH", help="the reference server's dist/index.js")
-    add("--runs", type=positive, default=5, help="runs behind each median (default: 5)")
+    add("--quick", action="store_true", help=f"{QUICK_RUNS} runs, and a tenth of the Linux tree")
+    add("--runs", type=positive, help=f"runs behind each median (default: {RUNS})")
     add("--seed", type=int, default=1, help="for drawn queries and the soak (default: 1)")
     add("--seconds", type=positive, default=600, help="length of the soak (default: 600)")
     options = parser.parse_intermixed_args()
     for name in set(options.parts).difference(PARTS):
         parser.error(f"unknown part {name}; choose from {', '.join(PARTS)}")
+    if options.runs is None:
+        options.runs = QUICK_RUNS if options.quick else RUNS
     return options
 
 
-def run_part(part: Part, options: argparse.Namespace) -> bool:
+def run_part(name: str, options: argparse.Namespace) -> bool:
     """Print a part's tables. False if an answer was wrong."""
-    if part.lacks(options):
-        raise BenchError(f"it needs {part.lacks(options)}")
+    missing = PARTS[name].missing(options)
+    if missing:
+        raise BenchError(f"it needs {', and '.join(missing)}")
     is_right = True
-    for table in part.run(options):
+    for table in importlib.import_module(name).run(options):
         print(table.markdown(), flush=True)
         is_right &= not table.wrong_answers
     return is_right
 
 
 def main() -> int:
-    options, is_right = parse_options(), True
+    options = parse_options()
+    is_right = True
     if sys.platform != "linux":
         sys.exit("The benchmarks read /proc, so they run on Linux only.")
     print(machine.describe(options.reference).markdown(), flush=True)
@@ -92,8 +98,8 @@ def main() -> int:
         progress(f"{name}:")
         started = time.monotonic()
         try:
-            is_right &= run_part(PARTS[name], options)
-        except (BenchError, OSError, HTTPException) as error:
+            is_right &= run_part(name, options)
+        except (AssertionError, BenchError, OSError, HTTPException) as error:
             print(f"**The {name} part did not finish**: {error}\n", flush=True)
             is_right = False
         progress(f"  {name} took {time.monotonic() - started:.0f} s")

@@ -1,154 +1,144 @@
-"""Real server processes, and MCP clients for both transports."""
+"""The servers under test, started and spoken to with the tests' own client."""
 
 from __future__ import annotations
 
 import contextlib
 import http.client
 import json
-import os
 import re
-import secrets
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import yaml
-from measure import Counters
+from measure import Cost, Counters
 from report import BenchError
 
-Json = dict[str, Any]
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
-PRODUCT = [sys.executable, str(Path(__file__).resolve().parent.parent / "filemanager_mcp.py")]
+from mcp_client import (
+    KEY,
+    MODULE,
+    RELEASE,
+    Client,
+    Http,
+    Json,
+    Piped,
+    Result,
+    Variables,
+    clean_env,
+    command,
+    released_file,
+    request,
+    write_config,
+)
+
+# What the parts take from the tests' client, they take through this module.
+__all__ = ["KEY", "MODULE", "RELEASE", "Client", "Json", "Result", "clean_env", "command"]
+
+Value = TypeVar("Value")
+
 LOOPBACK = "127.0.0.1"
 ROOT = "data"  # every served folder goes by this name
+OTHER_KEY = "other-key-0123456789abcdef"
 REVISION = "2025-06-18"
-HTTP_HEADERS = {
-    "Authorization": f"Bearer {secrets.token_hex(24)}",
-    "Content-Type": "application/json",
-    "Accept": "application/json, text/event-stream",
-    "MCP-Protocol-Version": REVISION,
-}
 
 
-def request(method: str, params: Json) -> bytes:
-    return json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
+def http_headers(key: str = KEY) -> dict[str, str]:
+    return {
+        "Authorization": f"Bearer {key}",
+        "Content-Type": "application/json",
+        "Accept": "application/json, text/event-stream",
+        "MCP-Protocol-Version": REVISION,
+    }
 
 
-def tool_request(tool: str, arguments: Json) -> bytes:
-    return request("tools/call", {"name": tool, "arguments": arguments})
-
-
-class Page(NamedTuple):
-    text: str
-    wire_bytes: int  # the whole JSON-RPC reply
-
-    @property
-    def status(self) -> str:
-        return self.text.partition("\n")[0]
-
-    @property
-    def payload(self) -> str:
-        return self.text.partition("\n")[2]
-
-    @property
-    def more(self) -> Json:
-        found = re.search(r"more: (\{.*\})\]$", self.status)
-        return dict(json.loads(found[1])) if found else {}
-
-    def hits(self) -> Iterator[tuple[str, int]]:
-        """The path and line of each hit of a search in `lines` mode."""
-        for block in self.payload.split("\n\n"):
-            path, *lines = block.split("\n")
-            for found in filter(None, (re.match(r"(\d+):", line) for line in lines)):
-                yield inside_root(path), int(found[1])
+def tool_request(tool: str, /, **arguments: object) -> bytes:
+    return json.dumps(request("tools/call", {"name": tool, "arguments": arguments})).encode()
 
 
 def inside_root(virtual_path: str) -> str:
     return virtual_path.removeprefix(f"{ROOT}/")
 
 
-class Client:
-    def exchange(self, message: bytes) -> bytes:
-        raise NotImplementedError
-
-    def call(self, tool: str, arguments: Json) -> Page:
-        raw = self.exchange(tool_request(tool, arguments))
-        result = json.loads(raw).get("result")
-        if not result or result.get("isError"):
-            raise BenchError(f"{tool} {arguments} failed: {raw[:300]!r}")
-        return Page(result["content"][0]["text"], len(raw))
-
-    def pages(self, tool: str, arguments: Json) -> Iterator[Page]:
-        while True:
-            page = self.call(tool, arguments)
-            yield page
-            if not page.more:
-                return
-            arguments = {**arguments, **page.more}
+def hits_in(page: Result) -> Iterator[tuple[str, int]]:
+    """The path and line of each hit of a search in `lines` mode."""
+    for block in page.payload.split("\n\n"):
+        path, *lines = block.split("\n")
+        for line in lines:
+            found = re.match(r"(\d+):", line)
+            if found:
+                yield inside_root(path), int(found[1])
 
 
-class HttpClient(Client):
+class StrictClient(Client):
+    """An error is quick, so it must never be timed as if it were an answer."""
+
+    def call(self, tool: str, /, **arguments: object) -> Result:
+        result = super().call(tool, **arguments)
+        if result.is_error:
+            raise BenchError(f"{tool} {arguments} failed: {result.text[:300]}")
+        return result
+
+
+class Connection(StrictClient):
     """One keep-alive connection."""
 
     MAX_IDLE_S = 30  # well before the server would close it
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, key: str = KEY) -> None:
         self._connection = http.client.HTTPConnection(LOOPBACK, port, timeout=120)
+        self._headers = http_headers(key)
         self._last_used = time.monotonic()
 
     def exchange(self, message: bytes) -> bytes:
         if time.monotonic() - self._last_used > self.MAX_IDLE_S:
             self.close()
         self._last_used = time.monotonic()
-        self._connection.request("POST", "/mcp", message, HTTP_HEADERS)
+        self._connection.request("POST", "/mcp", message, self._headers)
         return self._connection.getresponse().read()
+
+    def rpc(self, method: str, params: Json | None = None) -> Any:
+        return json.loads(self.exchange(json.dumps(request(method, params)).encode()))
 
     def close(self) -> None:
         self._connection.close()
 
 
-class StdioClient(Client):
-    def __init__(self, process: Process) -> None:
-        assert process.child.stdin and process.child.stdout
-        self._process, self._in, self._out = process, process.child.stdin, process.child.stdout
+class Server(Connection):
+    """The product over HTTP, with a connection to it."""
 
+    def __init__(self, running: Http, root: Path) -> None:
+        super().__init__(running.port)
+        self.port = running.port
+        self.root = root
+        self.counters = Counters(running.process.pid)
+        self._running = running
+
+    @property
+    def log(self) -> str:
+        return self._running.log
+
+    def connect(self, key: str = KEY) -> contextlib.closing[Connection]:
+        return contextlib.closing(Connection(self.port, key))
+
+    def timed(self, work: Callable[[], Value]) -> tuple[Cost, Value]:
+        """The time that some calls take, and the CPU time of all the server's threads meanwhile."""
+        cpu_before = self.counters.cpu_s()
+        started = time.perf_counter()
+        value = work()
+        return Cost(time.perf_counter() - started, self.counters.cpu_s() - cpu_before), value
+
+
+class StdioServer(StrictClient, Piped):
     def initialize(self) -> None:
         who = {"name": "bench", "version": "1"}
         params = {"protocolVersion": REVISION, "capabilities": {}, "clientInfo": who}
-        if "result" not in json.loads(self.exchange(request("initialize", params))):
+        if "result" not in self.rpc("initialize", params):
             raise BenchError("initialize was refused")
-        self._send(b'{"jsonrpc":"2.0","method":"notifications/initialized"}')
-
-    def exchange(self, message: bytes) -> bytes:
-        self._send(message)
-        reply = self._out.readline()
-        if not reply:
-            raise BenchError(f"the server ended: {self._process.log()[-500:]}")
-        return reply.rstrip(b"\n")
-
-    def _send(self, message: bytes) -> None:
-        self._in.write(message + b"\n")
-        self._in.flush()
-
-
-class Process:
-    def __init__(self, child: subprocess.Popen[bytes], log_path: Path) -> None:
-        self.child, self.counters, self._log_path = child, Counters(child.pid), log_path
-
-    def log(self) -> str:
-        return self._log_path.read_text(encoding="utf-8", errors="replace")
-
-    def await_port(self) -> int:
-        while self.child.poll() is None:
-            found = re.search(r"listening on \S+:(\d+)/", self.log())
-            if found:
-                return int(found[1])
-            time.sleep(0.002)
-        raise BenchError(f"the server did not start: {self.log()[-500:]}")
+        self.send({"jsonrpc": "2.0", "method": "notifications/initialized"})
 
 
 @contextlib.contextmanager
@@ -157,64 +147,44 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def default_environment() -> dict[str, str]:
-    """This environment, less whatever would change the product's settings."""
-    own = re.compile(r"FM_|ARTICLES_|PORT$|PROJECTS_CONFIG$")
-    return {name: value for name, value in os.environ.items() if not own.match(name)}
-
-
 @contextlib.contextmanager
-def running(command: Sequence[str], env: Mapping[str, str] | None = None) -> Iterator[Process]:
-    with scratch() as folder, (folder / "log").open("wb") as log:
-        environment, pipe = {**default_environment(), **(env or {})}, subprocess.PIPE
-        with subprocess.Popen(
-            command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=log
-        ) as child:
-            try:
-                yield Process(child, folder / "log")
-            finally:
-                child.kill()
-
-
-@contextlib.contextmanager
-def config_for(root: Path) -> Iterator[str]:
-    """A projects.yaml that serves every file of one folder."""
-    project = {
-        "id": "bench",
-        "paths": [{"path": str(root), "as": ROOT}],
-        "extensions": ["*"],
-        "api_keys": [HTTP_HEADERS["Authorization"].removeprefix("Bearer ")],
-        "gitignore": False,
-    }
+def released_module() -> Iterator[Path]:
+    source = released_file(MODULE.name)
+    if source is None:
+        raise BenchError(f"it needs git, and a clone whose history holds commit {RELEASE}")
     with scratch() as folder:
-        (folder / "projects.yaml").write_text(yaml.safe_dump({"projects": [project]}))
-        yield str(folder / "projects.yaml")
+        (folder / MODULE.name).write_bytes(source)
+        yield folder / MODULE.name
 
 
-class Server(HttpClient):
-    """The product over HTTP, with a connection to it."""
-
-    def __init__(self, process: Process, root: Path) -> None:
-        self.process, self.counters, self.root = process, process.counters, root
-        self.port = process.await_port()
-        super().__init__(self.port)
+def config_for(root: Path, folder: Path, **settings: object) -> Path:
+    """Write a projects.yaml into `folder` that serves every file of `root`."""
+    project = {"paths": [{"path": root, "as": ROOT}], "api_keys": [KEY, OTHER_KEY], **settings}
+    return write_config(folder / "projects.yaml", project)
 
 
 @contextlib.contextmanager
-def serving(root: Path, *flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    with config_for(root) as config:
-        command = [*PRODUCT, "--config", config, "--host", LOOPBACK, "--port", "0", *flags]
-        with running(command, env) as process, contextlib.closing(Server(process, root)) as server:
-            yield server
+def serving(
+    root: Path, *flags: str, env: Variables | None = None, module: Path = MODULE, **settings: Any
+) -> Iterator[Server]:
+    """The product over HTTP, with no rate limit and with its audit log in a file."""
+    with scratch() as folder:
+        config = config_for(root, folder, **settings)
+        env = {"FM_RATE_LIMIT": 0, "FM_AUDIT_LOG": folder / "audit.log", **(env or {})}
+        with Http(folder, "--config", config, *flags, env=env, module=module) as running:
+            try:
+                with contextlib.closing(Server(running, root)) as server:
+                    yield server
+            finally:
+                running.process.kill()
 
 
 @contextlib.contextmanager
-def serving_unthrottled(root: Path) -> Iterator[Server]:
-    """For load: no rate limit, and the audit log in a file."""
-    with scratch() as logs:
-        env = {"FM_RATE_LIMIT": "0", "FM_AUDIT_LOG": str(logs / "audit.log")}
-        with serving(root, env=env) as server:
-            yield server
+def over_stdio(program: Sequence[str], env: Variables | None = None) -> Iterator[StdioServer]:
+    """Any MCP server on stdio, once it has answered `initialize`."""
+    with scratch() as folder, StdioServer(folder, program, env) as server:
+        server.initialize()
+        yield server
 
 
 def reference_command(script: Path, root: Path) -> list[str]:

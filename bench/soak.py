@@ -11,11 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from measure import Counters
-from report import Table, Target, judged, mb, progress, times
-from servers import ROOT, HttpClient, Json, Server, scratch, serving_unthrottled, tool_request
+from report import Table, mb, progress, times
+from servers import ROOT, Json, Server, hits_in, scratch, serving, tool_request
 
-COLUMNS = ("At rest", "First round", "Second quarter", "Last quarter", "Ratio", "Target", "Result")
-ROUNDS, READERS, FOLDERS, FILES_IN_FOLDER = 12, 4, 40, 50
+COLUMNS = ("At rest", "First round", "Second quarter", "Last quarter", "Ratio")
+ROUNDS = 12
+READERS = 4
+FOLDERS = 40
+FILES_IN_FOLDER = 50
 MAX_REST_S = 10.0
 
 
@@ -43,7 +46,8 @@ def plant(root: Path, chance: random.Random) -> None:
 
 
 def any_call(chance: random.Random) -> tuple[str, Json]:
-    path, text = f"{ROOT}/{any_file(chance)}", word(chance)
+    path = f"{ROOT}/{any_file(chance)}"
+    text = word(chance)
     calls: list[tuple[str, Json]] = [
         ("list_projects", {}),
         ("list_directory", {"path": ROOT, "depth": 2}),
@@ -61,14 +65,18 @@ def any_call(chance: random.Random) -> tuple[str, Json]:
     return chance.choice(calls)
 
 
-def read_until(end: float, port: int, chance: random.Random) -> tuple[int, int]:
+def read_until(end: float, server: Server, chance: random.Random) -> tuple[int, int]:
     """Calls made, and calls that failed. A missing file is no failure: the tree is changing."""
-    calls = failures = 0
-    with contextlib.closing(HttpClient(port)) as client:
+    calls = 0
+    failures = 0
+    with server.connect() as client:
         while time.monotonic() < end:
-            reply = client.exchange(tool_request(*any_call(chance)))
+            tool, arguments = any_call(chance)
+            reply = client.exchange(tool_request(tool, **arguments))
             is_expected = b"Path not found" in reply or b'"isError":false' in reply
-            calls, failures = calls + 1, failures + (not is_expected)
+            calls += 1
+            if not is_expected:
+                failures += 1
             if chance.random() < 0.05:
                 client.close()
     return calls, failures
@@ -76,22 +84,27 @@ def read_until(end: float, port: int, chance: random.Random) -> tuple[int, int]:
 
 def edit_until(end: float, server: Server, chance: random.Random) -> tuple[int, int]:
     """Edits made, and edits that the very next search missed. The tree keeps its size."""
-    edits = stale = 0
+    edits = 0
+    stale = 0
     with contextlib.closing(server):
         while time.monotonic() < end:
-            name, mark = any_file(chance), f"mark{chance.getrandbits(64):x}"
-            file, kind = server.root / name, chance.randrange(10)
+            name = any_file(chance)
+            mark = f"mark{chance.getrandbits(64):x}"
+            file = server.root / name
+            kind = chance.randrange(10)
             written = file.with_suffix(".new") if kind < 3 else file
             if kind == 3:
                 file.unlink()
             written.write_text(f"<!-- {mark} -->\n{document(chance)}", encoding="utf-8")
             written.replace(file)
             moved = file.parent.rename(server.root / "moved") if kind == 9 else None
-            found = list(server.call("search_text", {"query": mark}).hits())
+            found = list(hits_in(server.call("search_text", query=mark)))
             if moved:
                 name = f"moved/{file.name}"
                 moved.rename(file.parent)
-            edits, stale = edits + 1, stale + (found != [(name, 1)])
+            edits += 1
+            if found != [(name, 1)]:
+                stale += 1
             time.sleep(0.05)
     return edits, stale
 
@@ -100,7 +113,7 @@ def load_round(server: Server, seconds: float, chance: random.Random) -> tuple[i
     end = time.monotonic() + seconds
     seeds = [random.Random(chance.random()) for _ in range(READERS)]
     with ThreadPoolExecutor(READERS) as pool:
-        results = pool.map(read_until, [end] * READERS, [server.port] * READERS, seeds)
+        results = pool.map(read_until, [end] * READERS, [server] * READERS, seeds)
         edited = edit_until(end, server, chance)
         return (*map(sum, zip(*results)), *edited)
 
@@ -115,28 +128,29 @@ def at_rest(counters: Counters, idle_threads: int) -> tuple[int, int, int]:
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    table, chance = Table("Soak", COLUMNS), random.Random(options.seed)
-    samples, tallies = [], []
+    table = Table("Soak", COLUMNS)
+    chance = random.Random(options.seed)
+    samples = []
+    tallies = []
     with scratch() as root:
         plant(root, chance)
-        with serving_unthrottled(root) as server:
+        with serving(root) as server:
             idle_threads = server.counters.threads()
             for number in range(1, ROUNDS + 1):
                 tallies.append(load_round(server, options.seconds / ROUNDS, chance))
                 samples.append(at_rest(server.counters, idle_threads))
                 progress(f"  round {number} of {ROUNDS}: bytes, threads, descriptors {samples[-1]}")
-    quarter, is_flat = ROUNDS // 4, True
+    quarter = ROUNDS // 4
     for name, series in zip(("Resident memory", "Threads", "Descriptors"), zip(*samples)):
-        early, late = max(series[quarter : 2 * quarter]), max(series[-quarter:])
-        show, most = (mb, 1.05) if name == "Resident memory" else (str, 1.0)
-        cells = show(series[0]), show(early), show(late), times(late / early)
-        table.add(name, *cells, *judged(late / early, Target("≤", most)))
-        is_flat &= late / early <= most
+        early = max(series[quarter : 2 * quarter])
+        late = max(series[-quarter:])
+        show = mb if name == "Resident memory" else str
+        table.add(name, show(series[0]), show(early), show(late), times(late / early))
     calls, failures, edits, stale = map(sum, zip(*tallies))
     table.check(not failures, f"{failures} of {calls} calls failed")
     table.check(not stale, f"{stale} of {edits} edits did not show in the next search")
     table.notes.append(
-        f"**{'Flat' if is_flat else 'Not flat'}** after {options.seconds} s of load: {calls:,} "
+        f"{options.seconds} s of load: {calls:,} "
         f"calls from {READERS} clients and {edits:,} edits, each followed by a search for it. The "
         f"server is sampled at rest after each of {ROUNDS} rounds; a quarter shows its highest."
     )

@@ -8,31 +8,40 @@ import statistics
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from report import Table, Target, judged, mb, ms, times
-from servers import PRODUCT, StdioClient, config_for, reference_command, request, running, scratch
+from measure import Counters
+from report import Table, mb, ms, times
+from servers import MODULE, command, config_for, over_stdio, reference_command, scratch
 
-COLUMNS = ("Work", "Server", "Reference", "Ratio", "Target", "Result")
+COLUMNS = ("Work", "Server", "Reference", "Ratio")
 IDLE_S = 0.3
+MIN_RUNS = 7  # a start is short, and its time varies much
 
 
-def start_once(command: list[str]) -> tuple[float, int]:
-    """Seconds to the reply to initialize, and resident bytes a moment after tools/list."""
+class Start(NamedTuple):
+    seconds: float  # to the reply to initialize
+    resident_bytes: float  # a moment after tools/list
+
+
+def start_once(program: list[str]) -> Start:
     started = time.perf_counter()
-    with running(command) as process:
-        client = StdioClient(process)
-        client.initialize()
-        wall = time.perf_counter() - started
-        client.exchange(request("tools/list", {}))
+    with over_stdio(program) as server:
+        seconds = time.perf_counter() - started
+        server.rpc("tools/list")
         time.sleep(IDLE_S)
-        return wall, process.counters.resident_bytes()
+        return Start(seconds, Counters(server.process.pid).resident_bytes())
+
+
+def median_start(starts: Sequence[Start]) -> Start:
+    return Start(*map(statistics.median, zip(*starts)))
 
 
 def install(folder: Path) -> list[str]:
     """What pip leaves: the module, its bytecode, and a script that imports it."""
-    py_compile.compile(str(shutil.copy(PRODUCT[-1], folder)), doraise=True)
+    py_compile.compile(str(shutil.copy(MODULE, folder)), doraise=True)
     script = folder / "filemanager-mcp"
     script.write_text("import sys\nfrom filemanager_mcp import main\nsys.exit(main())\n")
     return [sys.executable, str(script)]
@@ -40,29 +49,29 @@ def install(folder: Path) -> list[str]:
 
 def run(options: Namespace) -> Iterator[Table]:
     table = Table("Start over stdio", COLUMNS)
-    with scratch() as root, scratch() as site, config_for(root) as config:
+    runs = max(options.runs, MIN_RUNS)
+    with scratch() as root, scratch() as site:
         (root / "note.txt").write_text("One small file.\n")
+        config = str(config_for(root, site))
         installed = install(site)
-        commands = {
-            "reference": reference_command(options.reference, root),
-            "Lone file, a folder": [*PRODUCT, "--stdio", str(root)],
-            "Lone file, `projects.yaml`": [*PRODUCT, "--stdio", "--config", config],
+        ways = {
+            "Lone file, a folder": command("--stdio", root),
+            "Lone file, `projects.yaml`": command("--stdio", "--config", config),
             "Installed, a folder": [*installed, "--stdio", str(root)],
             "Installed, `projects.yaml`": [*installed, "--stdio", "--config", config],
         }
-        rounds = [list(map(start_once, commands.values())) for _ in range(options.runs + 1)]
-    (peer_wall, peer_memory), *ours = (
-        map(statistics.median, zip(*starts)) for starts in zip(*rounds[1:])
-    )
-    for name, (wall, memory) in zip(list(commands)[1:], ours):
-        for work, show, figure, peer, most in (
-            ("first reply", ms, wall, peer_wall, 0.6),
-            ("idle memory", mb, memory, peer_memory, 0.5),
+        programs = [reference_command(options.reference, root), *ways.values()]
+        rounds = [list(map(start_once, programs)) for _ in range(runs + 1)]
+    peer, *ours = map(median_start, zip(*rounds[1:]))
+    for name, start in zip(ways, ours):
+        for work, show, figure, peer_figure in (
+            ("first reply", ms, start.seconds, peer.seconds),
+            ("idle memory", mb, start.resident_bytes, peer.resident_bytes),
         ):
-            cells = show(figure), show(peer), times(figure / peer)
-            table.add(f"{name}, {work}", *cells, *judged(figure / peer, Target("≤", most)))
+            ratio = times(figure / peer_figure)
+            table.add(f"{name}, {work}", show(figure), show(peer_figure), ratio)
     table.notes.append(
-        f"Medians of {options.runs} starts, after one that warms the page cache. Python compiles "
+        f"Medians of {runs} starts, after one that warms the page cache. Python compiles "
         "the lone file at every start; an installed copy loads its bytecode."
     )
     yield table

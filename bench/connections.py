@@ -10,17 +10,19 @@ import re
 import time
 from collections import defaultdict
 
-from servers import HTTP_HEADERS, LOOPBACK
+from servers import LOOPBACK, http_headers
 
 NO_ANSWER = 0
-PATIENCE_S, RETRY_PAUSE_S = 10.0, 0.1
+PATIENCE_S = 10.0
+RETRY_PAUSE_S = 0.1
 
 
 class Crowd:
     def __init__(self, port: int, body: bytes) -> None:
-        headers = {**HTTP_HEADERS, "Host": f"{LOOPBACK}:{port}", "Content-Length": len(body)}
+        headers = {**http_headers(), "Host": f"{LOOPBACK}:{port}", "Content-Length": len(body)}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        self._port, self._request = port, f"POST /mcp HTTP/1.1\r\n{lines}\r\n".encode() + body
+        self._port = port
+        self._request = f"POST /mcp HTTP/1.1\r\n{lines}\r\n".encode() + body
         self._delays: dict[int, list[float]] = defaultdict(list)
 
     def run(self, connections: int, seconds: float) -> dict[int, list[float]]:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from report import BenchError
+from servers import Client, hits_in, inside_root
 
 PAGE_OF_HITS = 200
+YO = re.compile("[её]", re.IGNORECASE)
+
+Hit = tuple[str, int]  # a path, with a line number or a count
 
 
 class Query(NamedTuple):
@@ -20,6 +24,10 @@ class Query(NamedTuple):
     regex: bool = False
     whole_word: bool = False
     limit: int = 0  # both sides stop after this many hits; 0 for all
+
+    def joins_yo(self) -> bool:
+        """A plain query that ignores case takes е and ё for one letter."""
+        return self.ignore_case and not self.regex and bool(YO.search(self.text))
 
 
 RARE = [Query(text) for text in ("tcp_v4_syn_recv_sock", "ext4_mb_new_blocks", "oom_kill_process")]
@@ -42,15 +50,44 @@ GLOB = Query("*.rst", kind="glob")
 ITEM_ID = Query("6660", ignore_case=True)
 
 
+def ask(client: Client, query: Query) -> list[Hit]:
+    """The server's answer, through as many pages as it takes."""
+    if query.kind == "glob":
+        pages = client.pages("find_files", pattern=query.text)
+        return [(inside_root(row), 0) for page in pages for row in page.lines]
+    arguments = {
+        "query": query.text,
+        "mode": query.kind,
+        "case_sensitive": not query.ignore_case,
+        "regex": query.regex,
+        "whole_word": query.whole_word,
+    }
+    hits: list[Hit] = []
+    for page in client.each_page("search_text", **arguments):
+        if query.kind == "count" and page.payload:
+            hits.append(("", int(page.payload.split()[1])))
+        else:
+            hits += hits_in(page)
+        if query.limit and len(hits) >= query.limit:
+            return hits[: query.limit]
+    return hits
+
+
+def tally(query: Query, hits: Sequence[Hit]) -> int:
+    return sum(count for _, count in hits) if query.kind == "count" else len(hits)
+
+
 def draw(root: Path, paths: Iterable[str], pattern: str, count: int, seed: int) -> list[str]:
     """Take files in random order, and from each one of its distinct matches at random."""
-    chance, shuffled = random.Random(seed), sorted(paths)
+    shuffled = sorted(paths)
+    chance = random.Random(seed)
     chance.shuffle(shuffled)
     drawn: list[str] = []
     for path in shuffled:
         text = (root / path).read_text(encoding="utf-8", errors="replace")
         fresh = sorted(set(re.findall(pattern, text)).difference(drawn))
-        drawn += [chance.choice(fresh)] if fresh else []
+        if fresh:
+            drawn.append(chance.choice(fresh))
         if len(drawn) == count:
             return drawn
     raise BenchError(f"fewer than {count} files of {root.name} match {pattern}")
