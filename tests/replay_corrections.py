@@ -1,7 +1,7 @@
 """Every way in which today's answers may differ from the last release's, each with its reason.
 
-`calls` is a regex that is searched for in a call's label, such as
-`scan: read_file {"project": "game", "path": "data/text/lines.txt"}`.
+Every field but the reason is a regex. `calls` is searched for in a call's label, such as
+`scan: read_file {"project": "game", "path": "data/text/lines.txt"}`. They apply in order.
 """
 
 import re
@@ -21,6 +21,19 @@ class Added(NamedTuple):
         return before, after
 
 
+class Dropped(NamedTuple):
+    """Today's answer lacks this text. All the rest must be equal."""
+
+    reason: str
+    calls: str
+    text: str
+
+    def apply(self, asked, before, after):
+        if re.search(self.calls, asked):
+            before = re.sub(self.text, "", before, flags=re.MULTILINE)
+        return before, after
+
+
 class Changed(NamedTuple):
     """Where the release said one thing, today's answer says another. All the rest must be equal."""
 
@@ -37,4 +50,93 @@ class Changed(NamedTuple):
         return (rest_before, rest_after) if removed and added else (before, after)
 
 
-CORRECTIONS = []
+CORRECTIONS = [
+    # ---- Searching
+    Added(
+        "An answer that a limit kept from some files says so first",
+        calls=r'(find_files|search_text|read_files) \{"project": "tight"',
+        text=r"(?<=^\[)INCOMPLETE(: searched [^;]+)?; ",
+    ),
+    Added(
+        "So does a search of a binary file, or one that may have missed text in a wrong encoding",
+        calls=r'search_text .*("data/broken/image.png"|"привет", "case_sensitive")',
+        text=r"(?<=^\[)INCOMPLETE(: searched [^;]+)?; ",
+    ),
+    Added(
+        "On one page of several, 'no match' speaks for that page alone",
+        calls=r'(find_files|search_text) \{"project": "tight"',
+        text=r"((?<=the project's top)|(?<=ignoring case\))) on this page",
+    ),
+    Added(
+        "An empty result says what can never be found",
+        calls="list_directory|find_files|search_text",
+        text=r"(; masked values do not match)?; never served: [^;\]]+",
+    ),
+    Added(
+        "What .gitignore rules left out is counted, with the way to include it",
+        calls='"project": "tidy"|^folder:|^shell: data',
+        text=r"(?<=\.gitignore rules applied): \d+ entr(y|ies) ignored, unless gitignore: false",
+    ),
+    Dropped(
+        "A file in a wrong encoding hides nothing from a query that can match only ASCII",
+        calls=r"search_text (?!.*5\.\$)[ -~]*$",  # the . of a regex matches more than ASCII
+        text=r"; 1 file not valid in the encoding used, such as [^;\]]+",
+    ),
+    Added(
+        "A search names the encodings, other than UTF-8, in which it found hits",
+        calls="search_text .*(ПРИВЕТ|дракон|а-я)",
+        text=r"; read as (cp1251|utf-16-le|utf-32-le)",
+    ),
+    Changed(
+        "search_text takes an encoding too",
+        calls="search_text|read_file|describe_file|resources/read",
+        was="in read_file's encoding argument",
+        now="in the encoding argument",
+    ),
+    Added(
+        "search_text has two more arguments",
+        calls='search_text .*"pattern"',
+        text="(?<= limit,) encoding, gitignore,",
+    ),
+    # ---- Reading
+    Changed(
+        "An entry of a log is a record",
+        calls='"block_at": 1, "path": "data/logs/server.log"',
+        was="this line is in no record",
+        now="one record",
+    ),
+    Changed(
+        "A CSV file is described as a table",
+        calls="describe_file .*spawns.csv",
+        was="; 0 records to depth 2",
+        now=r"(?<=utf-8)(; 3 columns: npc, x, y; 2 rows)?(?=\]$)",
+    ),
+    Added(
+        "A refused cursor, such as one from the release, says to start again",
+        calls='"cursor"',
+        text="(?<=or omit it) to start again",
+    ),
+    # ---- Articles
+    Added(
+        "Notes follow the findings, and change no verdict",
+        calls="check_article|review_article|--check-articles",
+        text=r"\nnote (draft|link): .*",
+    ),
+    Added(
+        "The verdict and the sum point to the notes",
+        calls="check_article|--check-articles",
+        text="(?<=passed), but see the notes|(?<=通过)，但请留意提示|; 1 with notes",
+    ),
+    # ---- The protocol and the shell
+    Changed(
+        "The instructions are prose for a model, and describe today's tools",
+        calls="initialize|server/discover",
+        was='"instructions": "Read-only access to project files.*',
+        now='"instructions": "Read-only access to project files.*',
+    ),
+    Added(
+        "--check counts the hidden files by reason and by extension",
+        calls="^shell: --check$",
+        text=r"\n +\d+ (because .*|.* (is|are) not granted$)",
+    ),
+]

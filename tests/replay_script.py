@@ -109,6 +109,9 @@ POSTS = {
     "posts/2025-05-bare.markdown": "No front matter.\n",
     "posts/2025-06-invalid.md": "---\ntitle: [\n---\n",
     "posts/2025-07-gbk.md": GOOD_POST.encode("gbk"),
+    "posts/2025-08-draft.md": GOOD_POST.replace("summary", "draft: true\nsummary").replace(
+        "正文", "[正文](gone.md)"
+    ),
     **{f"posts/old/{n:02}.md": f"---\ntitle: Old post number {n}\n---\n" for n in range(40)},
 }
 FIRST_MTIME = 1_700_000_000
