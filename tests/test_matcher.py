@@ -53,6 +53,12 @@ def random_regex(rng, alphabet, depth=0):
     return "".join(term() for _ in range(rng.randint(not depth, 3 - bool(depth))))
 
 
+def plain_pattern(query, case_sensitive):
+    forms = {query, *(unicodedata.normalize(form, query) for form in ("NFC", "NFD"))}
+    pattern = "|".join(map(re.escape, forms))
+    return pattern if case_sensitive else re.sub("[еЕёЁ]\u0308?", "[её]", pattern)
+
+
 def columns_by_re(pattern, lines, case_sensitive, whole_word):
     """{line number: column}. `re.search` has shortcuts that misread scoped flags; `match` none."""
     if whole_word:  # beside a Han character, a word can always start or end
@@ -75,6 +81,7 @@ def searchable(project, lines, **settings):
     return project({"a.txt": "\n".join(lines) + "\n"}, max_line_length=1, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regex", [False, True], ids=["plain", "regex"])
 @pytest.mark.parametrize("script", ALPHABETS)
 def test_lines_and_columns_equal_those_of_re(project, script, regex):
@@ -84,8 +91,7 @@ def test_lines_and_columns_equal_those_of_re(project, script, regex):
     for _ in range(150):
         query = random_regex(rng, alphabet) if regex else random_text(rng, alphabet, 1, 2)
         manner = {"case_sensitive": rng.random() < 0.4, "whole_word": rng.random() < 0.25}
-        forms = {query, *(unicodedata.normalize(form, query) for form in ("NFC", "NFD"))}
-        pattern = query if regex else "|".join(map(re.escape, forms))
+        pattern = query if regex else plain_pattern(query, manner["case_sensitive"])
         expected = columns_by_re(pattern, lines, **manner)
         expected = {n: column if len(lines[n - 1]) > 1 else None for n, column in expected.items()}
         found = columns_by_search(client, lines, query=query, regex=regex, **manner)
@@ -126,6 +132,7 @@ def test_folding_joins_every_pair_of_letters_that_re_does():
     for letter in cased:
         twins = re.findall(letter, cased, re.IGNORECASE)
         assert {fm.fold_case(twin) for twin in twins} == {fm.fold_case(letter)}, twins
+        assert fm.cases_of(letter) >= set(twins)
 
 
 def test_answers_stay_right_when_the_automaton_forgets_its_states(project, monkeypatch):
@@ -147,6 +154,95 @@ def test_a_pattern_that_backtracks_in_re_gets_a_whole_answer(project, pattern):
     client = project({"a.txt": "y" + "x" * 5000 + "\nxxxxxxy\n"})
     result = client.call("search_text", query=pattern, regex=True)
     assert (result.lines, result.more) == (["data/a.txt", "2:xxxxxxy"], None)
+
+
+def matcher(query, regex=True, case_sensitive=False, whole_word=False, timeout_s=60):
+    return fm.Matcher(query, regex, case_sensitive, whole_word, fm.Clock(timeout_s))
+
+
+@pytest.mark.parametrize("script", ALPHABETS)
+def test_each_engine_finds_the_next_hit_that_re_finds(script):
+    rng, alphabet = random.Random(script), ALPHABETS[script]
+    for _ in range(120):
+        regex = rng.random() < 0.7
+        query = random_regex(rng, alphabet) if regex else random_text(rng, alphabet, 1, 2)
+        match = re.compile(query if regex else plain_pattern(query, False), re.IGNORECASE).match
+        under_test, line = matcher(query, regex), random_text(rng, alphabet, 0, 10)
+        columns = [at for at in range(len(line) + 1) if match(line, at)]
+        for start in range(len(line) + 1):
+            expected = next((at for at in columns if at >= start), -1)
+            assert under_test.next_hit(line, start) == expected, (query, line, start)
+            assert under_test.automaton.find(line, True, start) == expected, (query, line, start)
+        assert under_test.next_hit(line, len(line) + 1) == -1
+
+
+IPV4 = r"\b\d{1,3}\.\d{1,3}\.\d{1,3}\.\d{1,3}\b"
+OCTET = r"(25[0-5]|2[0-4]\d|[01]?\d\d?)"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "hits", "misses"),
+    [
+        ("[а-яА-Я]", ["я", "Ж", "\u1c80"], ["plain", "é", "掉落"]),
+        (r"\d{9}", ["id 123456789", "1234٣6789"], ["12345678 9", "Привет 1"]),
+        (r"[A-Z]{3}\d\d", ["abc12", "\u212aey42"], ["ab12", "abc1", "12abc"]),
+        (IPV4, ["10.0.0.1", "at 192.168.100.200."], ["1.5", "1.5 2.5", "..."]),
+        (rf"({OCTET}\.){{3}}{OCTET}", ["10.0.0.1", "255.255.255.0"], ["1.5", "25"]),
+        (r"\d{4,}-\d+", ["20240-1"], ["123-4", "2024 1"]),
+        (r"[^\x00-\x7f]", ["é", "🙂"], ["plain"]),
+    ],
+)
+def test_a_regex_with_no_literal_rules_lines_out_before_it_decides(pattern, hits, misses):
+    under_test = matcher(pattern)
+    text = "\n".join(["×", *misses, *hits, *misses])
+    starts, _ = under_test.candidates(text)
+    kept = [line for _, _, line in fm.numbered_lines(text, starts, 1)]
+    assert [line for line in kept if under_test.find(line, False) >= 0 and line in hits] == hits
+    assert not set(kept) & set(misses)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line", "is_bounded"),
+    [
+        (r"\d{9}", "123456789", True),
+        (IPV4, "1.2.3.4", True),
+        (r"\d{9}", "123456789" + " " * 200_000, False),
+        (r"\d+x", "1x", False),
+        ("(x|xx){1,20}y", "xy", False),
+        ("x?" * 20 + "y", "xy", False),
+        ("(x{0,9}){9}y", "xy", False),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_re_gets_only_work_that_is_bounded(monkeypatch, pattern, line, is_bounded):
+    under_test, seen = matcher(pattern), []
+    monkeypatch.setattr(under_test.automaton, "find", lambda line, *_: seen.append(line) or 0)
+    assert under_test.find(line, True) == 0
+    assert seen == ([] if is_bounded else [line])
+
+
+@pytest.mark.parametrize(
+    ("query", "manner", "line"),
+    [
+        (r"\d{9}", {}, "12345678 " * 10),
+        (r"\d+x", {}, "1" * 90),
+        ("ab", {"regex": False, "whole_word": True}, "ab" * 45),
+        ("я", {"regex": False}, r"\u0410" * 15),
+    ],
+    ids=["re", "automaton", "whole word", "escapes"],
+)
+def test_every_way_of_deciding_watches_the_clock(query, manner, line):
+    def decide_many(timeout_s):
+        under_test = matcher(query, timeout_s=timeout_s, **manner)
+        return {under_test.find(line, True) for _ in range(2000)}
+
+    assert decide_many(60) == {-1}
+    with pytest.raises(fm.Timeout):
+        decide_many(-1)
+
+
+def test_a_repeat_of_no_copies_costs_nothing():
+    assert matcher("(a{4000000000}){0}b").find("ab", True) == 1
 
 
 NEW_IN_3_11 = sys.version_info >= (3, 11)
