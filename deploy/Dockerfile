@@ -2,7 +2,8 @@
 FROM python:3.13-slim
 
 RUN pip install --no-cache-dir "PyYAML>=6,<7"
-COPY --chmod=0444 filemanager_mcp.py /filemanager_mcp.py
+COPY filemanager_mcp.py /filemanager_mcp.py
+RUN chmod 0444 /filemanager_mcp.py
 
 # The container's own loopback cannot be reached through a published port.
 ENV FM_HOST=0.0.0.0 PORT=3000

@@ -1,6 +1,7 @@
 # With projects.yaml and .env made from the example files, at the top of the repository:
 #   docker compose --env-file .env -f deploy/compose.yaml up --build
 # User 65532 must be able to read projects.yaml and the data.
+# Compose expands $ in .env, unless the value is in single quotes: FM_KEY_GAME='abc$def...'
 services:
   filemanager-mcp:
     build:

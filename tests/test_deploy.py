@@ -56,9 +56,9 @@ http {
 
 
 class Balancer(Client, contextlib.AbstractContextManager):
-    """nginx on loopback with deploy/nginx.conf, changed only in its ports and certificate."""
+    """nginx on loopback with deploy/nginx.conf, changed only in its ports, certificate and rate."""
 
-    def __init__(self, folder, replicas):
+    def __init__(self, folder, replicas, rate="100000r/s"):
         output_of(
             *(program("openssl"), "req", "-x509", "-nodes", "-subj", f"/CN={NAME}"),
             *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
@@ -72,6 +72,7 @@ class Balancer(Client, contextlib.AbstractContextManager):
         changes = {
             "listen 443": f"listen 127.0.0.1:{self.port}",
             "/etc/ssl/filemanager-mcp": folder,
+            "rate=200r/s": f"rate={rate}",
         }
         changes.update({f":300{n} ": f":{r.port} " for n, r in enumerate(replicas, 1)})
         for old, new in changes.items():
@@ -86,11 +87,14 @@ class Balancer(Client, contextlib.AbstractContextManager):
         with self.process:
             self.process.terminate()
 
+    def connect(self):
+        link = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=60, context=self.tls)
+        return contextlib.closing(link)
+
     def post(self, message, key=KEY, path="/mcp"):
         headers = {"Host": NAME, "Authorization": f"Bearer {key}"}
         headers["Content-Type"] = "application/json"
-        link = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=60, context=self.tls)
-        with contextlib.closing(link):
+        with self.connect() as link:
             link.request("POST", path, json.dumps(message), headers)
             response = link.getresponse()
             return response.status, response.read()
@@ -117,6 +121,7 @@ def calls_served(replica, tool):
     return replica.log.count(f'"tool": "{tool}"')
 
 
+@pytest.mark.slow
 def test_paging_goes_on_across_replicas(cluster):
     balancer, replicas = cluster
     pages = balancer.pages("search_text", query="drop", limit=23)
@@ -131,6 +136,7 @@ def test_paging_goes_on_across_replicas(cluster):
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
+@pytest.mark.slow
 def test_stopping_a_replica_loses_no_request(cluster, ending):
     balancer, (stopped, other) = cluster
     done, answers = threading.Event(), []
@@ -154,11 +160,40 @@ def test_stopping_a_replica_loses_no_request(cluster, ending):
     assert all(lines == LINES[:10] for lines in answers)
 
 
+@pytest.mark.slow
 def test_the_servers_own_refusals_come_through(cluster):
     balancer, _ = cluster
     assert balancer.post(request("ping"), key="wrong")[0] == 401
     status, body = balancer.post({}, path="/register")
     assert (status, b"No OAuth here" in body) == (404, True)
+
+
+def nginx_number(pattern):
+    return int(re.search(pattern, (DEPLOY / "nginx.conf").read_text())[1])
+
+
+@pytest.mark.slow
+def test_requests_beyond_the_burst_do_not_reach_a_replica(tmp_path):
+    allowed = 1 + nginx_number(r"burst=([0-9]+)")
+    data = write_tree(tmp_path / "data", {})
+    with Http(tmp_path, data, env={"FM_ALLOWED_HOSTS": NAME}) as replica:
+        with Balancer(tmp_path, [replica, replica], rate="1r/m") as balancer:
+            statuses = [balancer.post({}, key="wrong")[0] for _ in range(allowed + 20)]
+        assert statuses == [401] * allowed + [429] * 20
+        assert calls_served(replica, "login") == allowed
+
+
+@pytest.mark.slow
+def test_one_address_can_hold_only_so_many_requests_open(cluster):
+    balancer, _ = cluster
+    unfinished = {"Host": NAME, "Content-Length": "2", "Expect": "100-continue"}
+    with contextlib.ExitStack() as held:
+        for _ in range(nginx_number(r"limit_conn \w+ ([0-9]+)")):
+            link = held.enter_context(balancer.connect())
+            link.request("POST", "/mcp", headers=unfinished)
+            assert link.sock.recv(100).startswith(b"HTTP/1.1 100 ")
+        assert balancer.post(request("ping"))[0] == 429
+    wait_for(lambda: balancer.post(request("ping"))[0] == 200)
 
 
 # ---- systemd -------------------------------------------------------------------------
@@ -208,6 +243,21 @@ def test_the_units_command_line_is_one_that_the_server_takes():
     assert (options.port, options.watch) == ("%i", True)
 
 
+@pytest.mark.slow
+def test_the_units_reload_command_serves_a_root_that_a_deploy_moved(tmp_path):
+    write_tree(tmp_path, {"one/a.txt": "old\n", "two/a.txt": "new\n"})
+    current = tmp_path / "current"
+    current.symlink_to("one")
+    config = write_config(tmp_path / "projects.yaml", {"paths": [current]})
+    with Http(tmp_path, "--config", config) as server:
+        current.unlink()
+        current.symlink_to("two")
+        assert server.call("read_file", path="current/a.txt").is_error, "Control"
+        [line] = unit_values("ExecReload")
+        output_of(*shlex.split(line.replace("${MAINPID}", str(server.process.pid))))
+        wait_for(lambda: server.call("read_file", path="current/a.txt").lines == ["new"])
+
+
 # ---- Docker --------------------------------------------------------------------------
 
 
@@ -219,6 +269,11 @@ def test_the_images_health_check_follows_the_roots(tmp_path):
         assert subprocess.run(words, env=env).returncode == 0
         data.rmdir()
         assert subprocess.run(words, env=env).returncode == 1
+
+
+def test_the_dockerfile_has_nothing_that_only_buildkit_takes():
+    only_buildkit = r"--(?:chmod|link|mount|network|parents|exclude)\b|<<|(?m:^# *syntax)"
+    assert not re.search(only_buildkit, (DEPLOY / "Dockerfile").read_text())
 
 
 def test_the_container_has_no_root_no_writable_mount_and_the_example_variables():
