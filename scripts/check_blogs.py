@@ -3,102 +3,164 @@
 
     python scripts/check_blogs.py DIR...
 
-Titles and tag counts are compared with PyYAML and tomllib, fences and tables with
-markdown-it-py. Each difference is printed, and makes the exit status 1. TOML needs Python 3.11.
+Titles, slugs and tag counts are compared with PyYAML, tomllib and json; fences, tables and links
+with markdown-it-py and html.parser. Each difference is printed, and makes the exit status 1.
+TOML needs Python 3.11.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import json
 import math
 import re
 import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any
 
 import yaml
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import filemanager_mcp as fm
 
-RENDERER = MarkdownIt("commonmark").enable("table")
 UNREADABLE = {"title": "(broken front matter)", "tags": -1}
+LINKING_TAGS = ("a", "img", "image", "video", "audio", "source")
 
 Facts = dict[str, Any]
 
 
-def rendered_blocks(body: str, first_line: int = 1) -> Facts:
-    """The line of each fence, with whether it is closed, and the line of each table."""
+class Renderer(MarkdownIt):
+    """Leaves each target as it is written."""
+
+    def normalizeLink(self, url: str) -> str:
+        return url
+
+    def validateLink(self, url: str) -> bool:
+        return True
+
+
+MARKDOWN = Renderer("commonmark").enable("table")
+MDX = Renderer("commonmark").enable("table").disable(["code", "html_block"])
+
+
+class HtmlLinks(HTMLParser):
+    def __init__(self, html: str) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+        self.feed(html)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        for name, value in attrs:
+            if tag in LINKING_TAGS and name in ("href", "src", "poster") and value is not None:
+                self.targets.append(value.strip())
+
+
+def targets_in(tokens: Iterable[Token]) -> Iterator[str]:
+    """Autolinks are left out: they are never relative."""
+    for token in tokens:
+        if token.type == "link_open" and token.markup != "autolink":
+            yield str(token.attrs["href"])
+        elif token.type == "image":
+            yield str(token.attrs["src"])
+        elif token.type in ("html_block", "html_inline"):
+            yield from HtmlLinks(token.content).targets
+        yield from targets_in(token.children or ())
+
+
+def rendered_blocks(body: str, first_line: int = 1, is_mdx: bool = False) -> Facts:
+    """The line of each fence, with whether it is closed; the line of each table; each link."""
     fences, tables = [], []
-    for token in RENDERER.parse(body.removesuffix("\n") + "\n"):
+    tokens = (MDX if is_mdx else MARKDOWN).parse(body.removesuffix("\n") + "\n")
+    for token in tokens:
         start, end = token.map or (0, 0)
         if token.type == "fence":  # a closed one spans its content and two lines more
             fences.append((first_line + start, end - start == token.content.count("\n") + 2))
         elif token.type == "table_open":
             tables.append(first_line + start)
-    return {"fences": fences, "tables": tables}
+    return {"fences": fences, "tables": tables, "links": Counter(targets_in(tokens))}
 
 
-def scanned_blocks(text: str, start: int = 0) -> Facts:
-    blocks = fm.Markdown(text, start, fm.Clock(math.inf)).blocks
+def scanned_blocks(text: str, start: int = 0, is_mdx: bool = False) -> Facts:
+    clock = fm.Clock(math.inf)
+    markdown = fm.Markdown(text, start, clock, is_mdx)
+    blocks = markdown.blocks
     return {
         "fences": [(block.line, block.closed) for block in blocks if block.kind == "fence"],
         "tables": [block.line for block in blocks if block.kind == "table"],
+        "links": Counter(link.target for link in fm.Links(markdown, clock).found),
     }
 
 
 def loaded_keys(fence: str, source: str) -> Facts:
-    load = importlib.import_module("tomllib").loads if fence == "+++" else yaml.safe_load
+    load: Any = json.loads if fence == "{" else yaml.safe_load
+    if fence == "+++":
+        load = importlib.import_module("tomllib").loads
     try:
         keys = {str(key).lower(): value for key, value in (load(source) or {}).items()}
     except (yaml.YAMLError, ValueError, AttributeError):
         return UNREADABLE
-    title, tags = keys.get("title"), keys.get("tags") or []
+    tags = keys.get("tags") or []
     if not isinstance(tags, list):
         tags = re.split(r"[,，\s]", str(tags))
-    return {
-        "title": "" if title is None else str(title).strip(),
-        "tags": sum(tag not in (None, "") for tag in tags),
-    }
+    facts: Facts = {"tags": len([tag for tag in tags if tag not in (None, "")])}
+    for name in ("title", "slug"):
+        facts[name] = "" if keys.get(name) is None else str(keys[name]).strip()
+    return facts
 
 
-def by_reference(text: str) -> Facts:
+def by_reference(text: str, is_mdx: bool) -> Facts:
     lines = text.split("\n")
     marks = [line.rstrip() for line in lines]
     fence = marks[0]
-    end = marks.index(fence, 1) + 1 if fence in ("---", "+++") and fence in marks[1:] else 0
-    keys = loaded_keys(fence, "\n".join(lines[:end][1:-1]))
-    return {**keys, **rendered_blocks("\n".join(lines[end:]), end + 1)}
+    closing = fence.replace("{", "}")
+    end = 0
+    if fence in ("---", "+++", "{") and closing in marks[1:]:
+        end = marks.index(closing, 1) + 1
+    source = lines[:end] if fence == "{" else lines[:end][1:-1]
+    keys = loaded_keys(fence, "\n".join(source))
+    return {**keys, **rendered_blocks("\n".join(lines[end:]), end + 1, is_mdx)}
 
 
-def by_product(text: str) -> Facts:
-    try:
-        keys = fm.read_front_matter(text, needed=["title", "tags"])[0]
-        facts = {"title": fm.title_of(keys), "tags": len(fm.tags_of(keys))}
-    except fm.FrontMatterError:
-        facts = UNREADABLE
-    return {**facts, **scanned_blocks(text, fm.front_matter_bounds(text)[3])}
+def by_product(text: str, is_mdx: bool) -> Facts:
+    facts = dict(UNREADABLE)
+    with contextlib.suppress(fm.FormatError):
+        keys = fm.read_front_matter(text, needed=["title", "tags"]).keys
+        facts = {"title": fm.text_of_key(keys, "title"), "tags": len(fm.tags_of(keys))}
+    body_start = fm.front_matter_bounds(text).body_start
+    return {**facts, "slug": fm.slug_in(text), **scanned_blocks(text, body_start, is_mdx)}
+
+
+def differences_in(path: Path, served: str) -> Iterator[str]:
+    is_mdx = path.suffix.lower() == ".mdx"
+    found = by_product(served, is_mdx)
+    wanted = by_reference(path.read_text("utf-8", "replace").lstrip("\ufeff"), is_mdx)
+    for fact in wanted:
+        ours, theirs = found[fact], wanted[fact]
+        if fact == "links":
+            ours, theirs = list(ours - theirs), list(theirs - ours)
+        if ours != theirs:
+            yield f"{path}: {fact}: {ours!r}, but the reference has {theirs!r}"
 
 
 def compare(folder: Path) -> tuple[int, list[str]]:
     """How many articles the product sees in a folder, and each difference."""
     project = fm.Loader(fm.Launch(articles_dir=str(folder))).load().projects[0]
-    count, differences = 0, []
-    with fm.View(project) as view:
-        for entry in view.walk(()):
-            if not entry.is_folder:
-                count += 1
-                path = folder.joinpath(*entry.parts[1:])
-                found = by_product(fm.read_text(view, entry.parts).body)
-                wanted = by_reference(path.read_text("utf-8", "replace").lstrip("\ufeff"))
-                differences += [
-                    f"{path}: {fact}: {found[fact]!r}, but the reference has {wanted[fact]!r}"
-                    for fact in wanted
-                    if found[fact] != wanted[fact]
-                ]
+    count = 0
+    differences: list[str] = []
+    with fm.Files(replace(project, mask_secrets=False), fm.Clock(math.inf)) as files:
+        for entry in filter(fm.is_article, files.walk(())):
+            count += 1
+            with files.open(entry.parts) as document:
+                differences += differences_in(folder.joinpath(*entry.parts[1:]), document.text())
     return count, differences
 
 
@@ -109,7 +171,8 @@ def main() -> int:
     for folder in parser.parse_args().folders:
         count, differences = compare(folder)
         print(*differences, f"{folder}: {count} articles, {len(differences)} differences", sep="\n")
-        status |= bool(differences) or not count
+        if differences or not count:
+            status = 1
     return status
 
 

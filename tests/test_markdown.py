@@ -1,4 +1,4 @@
-"""Fences and tables are found where a renderer (markdown-it-py) finds them."""
+"""Fences, tables and links are found where a renderer (markdown-it-py) finds them."""
 
 import random
 
@@ -39,14 +39,16 @@ def random_block(rng, depth):
             *[("12. ", "    "), ("-   ", "    "), ("-\t", "\t"), ("    ", "    "), ("  ", "  ")],
         ]
     )
-    lead = [first + "条目"] * (rng.random() < 0.5)
+    lead = [first + "条目"] if rng.random() < 0.5 else []
     return lead + [(rest if n or lead else first) + line for n, line in enumerate(inside)]
 
 
 def random_blocks(rng, depth, count):
     lines = []
     for _ in range(count):
-        lines += random_block(rng, depth) + [""] * (rng.random() < 0.75)
+        lines += random_block(rng, depth)
+        if rng.random() < 0.75:
+            lines.append("")
     return lines
 
 
@@ -58,8 +60,8 @@ def test_generated_articles_are_read_as_a_renderer_reads_them(seed):
         expected = check_blogs.rendered_blocks(body)
         assert check_blogs.scanned_blocks(body) == expected, body
         rules = fm.ArticleRules(False, False, False, 0, footer=False)
-        text = fm.Text(f"---\n---\n{body}", "utf-8", lossy=False)
-        failed = {rule for rule, _ in fm.review_text(text, rules, fm.Clock(60)).findings}
+        post = fm.Post(("a.md",), f"---\n---\n{body}")
+        failed = fm.review_post(post, rules, fm.Clock(60)).findings
         has_code = {closed for _, closed in expected["fences"]} == {True}
         verdict = ("code_block" not in failed, "table" not in failed)
         assert verdict == (has_code, bool(expected["tables"])), body
@@ -93,8 +95,41 @@ def test_generated_articles_are_read_as_a_renderer_reads_them(seed):
     ],
 )
 def test_known_hard_cases(body, fences, tables):
-    expected = {"fences": fences, "tables": tables}
+    expected = {"fences": fences, "tables": tables, "links": {}}
     assert check_blogs.scanned_blocks(body) == expected == check_blogs.rendered_blocks(body)
+
+
+INLINES = [
+    *["[a](a.md)", "![图](img/图.png)", '[a](b.md "t")', "[a](<c d.md>)", "[a](e(1).png)", "[a]()"],
+    *["[a](f g.md)", "[![a](h.png)](i.md)", "[a [b] c](j.md)", "\\[a](k.md)", "[a\nb](l.md)"],
+    *["[a](m\\_&amp;.md)", "[a](\nn.md)", "`[a](o.md)`", "``a ` [a](p.md)``", "`", "]", "文字"],
+    *["[one]", "[a][Two]", "[two][]", "[a][none]", "x <!-- [a](q.md) -->", "a < b", "c > d"],
+    *["<img src='r.png' alt=\"a > src=s\">", '<A HREF="t.md">', '<img data-src="u.png">'],
+]
+PLACES = [
+    "%s",
+    "- %s",
+    "> %s",
+    "# %s",
+    "```\n%s\n```",
+    "    %s",
+    "<div>\n%s\n</div>",
+    "|a|\n|-|\n%s",
+]
+DEFINITIONS = "[one]: one.md\n[two]: <t wo.md> 'title'\n[unused]: three.md\n"
+
+
+@pytest.mark.parametrize("is_mdx", [False, True])
+def test_generated_links_are_those_that_a_renderer_finds(is_mdx):
+    rng = random.Random(0)
+    targets = set()
+    for _ in range(400):
+        texts = [" ".join(rng.choices(INLINES, k=rng.randint(1, 4))) for _ in range(2)]
+        body = "\n\n".join([*(rng.choice(PLACES) % text for text in texts), DEFINITIONS])
+        expected = check_blogs.rendered_blocks(body, is_mdx=is_mdx)
+        assert check_blogs.scanned_blocks(body, is_mdx=is_mdx) == expected, body
+        targets.update(expected["links"])
+    assert {"a.md", "t wo.md", "r.png"} < targets and "three.md" not in targets
 
 
 def test_the_examples_agree_with_the_reference_parsers():
