@@ -14,6 +14,8 @@ EXAMPLES = REPO / "examples/articles"
 MANUAL = (REPO / "docs/articles.md").read_text(encoding="utf-8")
 KEYS = {"title": "题" * 20, "tags": "[a, b, c, d]", "summary": "s", "slug": "s", "category": "c"}
 CODE, TABLE, QUOTE = "```sh\nls\n```", "| a | b |\n|---|---|\n| 1 | 2 |", "> the end"
+OPTIONS = {option.name: option for option in fields(fm.ArticleRules)}
+RULES = [name for name, check in fm.ARTICLE_CHECKS.items() if not check.is_note]
 needs_tomllib = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs tomllib")
 
 
@@ -28,7 +30,7 @@ def article(text=None, **keys):
 
 
 def rules_of(findings):
-    return [re.match(r"- (\w+): ", finding)[1] for finding in findings]
+    return [re.match(r"- (\w+): ", finding)[1] for finding in findings if finding[0] == "-"]
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def title(project):
 @pytest.mark.parametrize("letter", ["题", "a", "🙂", "e\u0301"])
 def test_title_length(check, letter, length, passes):
     finding = f"- title_length: title length is {length}; want 20 to 45 characters (line 2)"
-    assert check(article(title=letter * length)) == [finding] * (not passes)
+    assert check(article(title=letter * length)) == ([] if passes else [finding])
 
 
 @pytest.mark.parametrize("value", [None, "", '"  "', "[a]"])
@@ -73,7 +75,7 @@ def test_no_title(check, value):
 @pytest.mark.parametrize(("count", "passes"), [(3, False), (4, True), (6, True), (7, False)])
 def test_tag_count(check, count, passes):
     finding = f"- tag_count: tag count is {count}; want 4 to 6 (line 3)"
-    assert check(article(tags=list("abcdefg"[:count]))) == [finding] * (not passes)
+    assert check(article(tags=list("abcdefg"[:count]))) == ([] if passes else [finding])
 
 
 @pytest.mark.parametrize("key", ["summary", "slug", "category"])
@@ -143,7 +145,9 @@ def test_an_open_fence_is_reported_at_its_line_beside_a_closed_one(check):
 )
 def test_a_configured_footer_line(check, footer, passes):
     finding = '- footer: the body lacks the footer; want the line "转载请注明出处"'
-    assert check(article(body(footer=footer)), footer="转载请注明出处") == [finding] * (not passes)
+    assert check(article(body(footer=footer)), footer="转载请注明出处") == (
+        [] if passes else [finding]
+    )
 
 
 def test_bounds_can_be_changed(check):
@@ -152,9 +156,9 @@ def test_bounds_can_be_changed(check):
     assert rules_of(check(article(body(han=4), title="abcd", tags="a b"), **rules)) == [*rules]
 
 
-@pytest.mark.parametrize("rule", [rule.name for rule in fields(fm.ArticleRules)])
+@pytest.mark.parametrize("rule", RULES)
 def test_each_rule_can_be_turned_off_alone(check, rule):
-    others = {other.name for other in fields(fm.ArticleRules)} - {rule}
+    others = set(RULES) - {rule}
     assert rule in rules_of(check("text"))
     assert set(rules_of(check("text", **{rule: False}))) == others
 
@@ -172,9 +176,8 @@ def test_two_boms_crlf_and_a_fence_that_ends_the_file(title):
         (" " + article(), 2),
         (article().replace("---", "----", 2), 2),
         ("<!-- draft -->\n" + article(), 3),
-        ('{\n  "title": "x"\n}\n' + body(), 2),
     ],
-    ids=["indented", "four dashes", "comment above", "JSON"],
+    ids=["indented", "four dashes", "comment above"],
 )
 def test_front_matter_that_no_engine_would_find_is_one_finding(check, text, line):
     (finding,) = check(text)
@@ -311,7 +314,7 @@ def test_the_way_a_file_is_saved_does_not_change_its_report(project, way):
     assert other.call("list_articles").text == clean.call("list_articles").text
     report = other.call("check_article", name="*")
     assert report.text == clean.call("check_article", name="*").text
-    assert report.status == "[3 checked: 1 passed, 2 with findings]"
+    assert report.status == "[3 checked: 1 passed, 2 with findings; 1 with notes]"
 
 
 # ---- Bad input -----------------------------------------------------------------------
@@ -344,6 +347,22 @@ def test_broken_front_matter_is_one_finding_and_the_body_rules_still_run(check, 
     assert rules_of(findings) == ["front_matter", "table"] and re.search(cause, findings[0])
 
 
+@pytest.mark.slow
+def test_libyaml_changes_no_reading(monkeypatch):
+    def read(text):
+        try:
+            return fm.read_front_matter(f"---\n{text}\n---\n", needed=())
+        except fm.FormatError as error:
+            return error.cause, error.line
+
+    source = "title: 题 a\ntags: [a, b]\nc:\n  - 'd e'\nf: >\n  g"
+    marks = "\t\ufeff?!#:,[&*|'` \n"
+    texts = [source[:at] + mark + source[at:] for mark in marks for at in range(len(source))]
+    quick = list(map(read, texts))
+    monkeypatch.setattr(yaml, "__with_libyaml__", False)
+    assert list(map(read, texts)) == quick
+
+
 def test_front_matter_that_is_never_closed(check):
     finding = "- front_matter: is never closed; want a closing --- line (line 1)"
     assert check(f"---\ntitle: a\n\n{body()}") == [finding]
@@ -367,7 +386,7 @@ def test_a_bad_article_does_not_stop_the_others(project):
         "gbk.md": article().encode("gbk"),
         "large.md": "x" * 20_000,
     }
-    client = project(files, articles={}, max_file_size=10_000)
+    client = project(files, articles={"slug": False}, max_file_size=10_000)
     titles = dict(row.split("\t") for row in client.call("list_articles").lines)
     assert titles.pop("a.md") == KEYS["title"] and len(titles) == 4
     assert all("cannot be read" in text for text in titles.values())
@@ -422,7 +441,8 @@ def test_names_come_in_reverse_order_and_can_be_passed_back(project):
 )
 def test_a_glob_checks_many(project, glob, names):
     files = dict.fromkeys(["a.md", "b/index.md", "2025/b.md", "2025/c/index.md"], article())
-    client = project({f"posts/{n}": t for n, t in files.items()}, articles={"path": "data/posts"})
+    rules = {"path": "data/posts", "slug": False}
+    client = project({f"posts/{n}": t for n, t in files.items()}, articles=rules)
     result = client.call("check_article", name=glob)
     assert result.status == f"[{len(names)} checked: {len(names)} passed, 0 with findings]"
     assert [line.partition(":")[0] for line in result.lines[::2]] == names
@@ -431,7 +451,9 @@ def test_a_glob_checks_many(project, glob, names):
 @pytest.mark.parametrize("limits", [{"max_reply_bytes": 600}, {"max_entries": 7}], ids=str)
 @pytest.mark.parametrize("language", ["en", "zh"])
 def test_pages_joined_equal_the_whole(project, language, limits):
-    files = {f"{n % 3}/第{n}篇.md": article(tags="a" if n % 4 else "a b c d") for n in range(24)}
+    files = {
+        f"{n % 3}/第{n}篇.md": article(tags="a" if n % 4 else "a b c d", slug=n) for n in range(24)
+    }
     whole, paged = (project(files, articles={"language": language}, **kw) for kw in ({}, limits))
     for tool, arguments in [("list_articles", {}), ("check_article", {"name": "*"})]:
         pages = paged.pages(tool, **arguments)
@@ -485,10 +507,11 @@ def test_articles_dir_alone_serves_the_examples_over_stdio(tmp_path):
         listing = server.call("list_articles")
         names = [row.partition("\t")[0] for row in listing.lines]
         english, draft, good = (server.call("check_article", name=name) for name in names)
+        summary = server.call("check_article", name="*", summary=True)
     assert rules_of(english.lines[1:]) == ["min_han"]
-    assert rules_of(draft.lines[1:]) == [rule.name for rule in fields(fm.ArticleRules)]
+    assert rules_of(draft.lines[1:]) == RULES
     assert names[2].endswith("/index.md") and good.lines[1:] == ["All checks passed."]
-    assert listing.text in MANUAL and draft.text in MANUAL
+    assert listing.text in MANUAL and draft.text in MANUAL and summary.text in MANUAL
 
 
 def test_the_articles_folder_is_found_and_takes_footer_and_language_variables(tmp_path):
@@ -507,7 +530,9 @@ def test_the_articles_folder_is_found_and_takes_footer_and_language_variables(tm
     ],
 )
 def test_check_articles_from_a_shell(tmp_path, paths, status, summary):
-    write_tree(tmp_path / "posts", {"good.md": article(), "b/index.md": article(tags="a")})
+    write_tree(
+        tmp_path / "posts", {"good.md": article(), "b/index.md": article(tags="a", slug="b")}
+    )
     done = run_cli("--check-articles", *paths, cwd=tmp_path)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (status, summary)
     assert done.stderr.count("\n") == done.stderr.count("the default rules hold") == 1
@@ -533,10 +558,16 @@ def test_check_articles_takes_its_rules_from_the_config(tmp_path):
 
 def test_the_manuals_rules_table_equals_the_code():
     rows = re.findall(r"(?m)^\| `(\w+)` \| `(.+?)` \| (.+?) \|$", MANUAL.split("\n## ")[2])
-    assert [(name, yaml.safe_load(default), about) for name, default, about in rows] == [
-        (r.name, [*r.default] if isinstance(r.default, tuple) else r.default, r.metadata["about"])
-        for r in fields(fm.ArticleRules)
-    ]
+    for (name, default, about), rule in zip(rows, map(OPTIONS.get, RULES)):
+        wanted = list(rule.default) if isinstance(rule.default, tuple) else rule.default
+        assert (name, yaml.safe_load(default), about) == (rule.name, wanted, rule.metadata["about"])
+    assert len(rows) == len(RULES)
+
+
+def test_the_manuals_notes_table_equals_the_code():
+    rows = re.findall(r"(?m)^\| `(\w+)` \| (.+?) \| .+ \|$", MANUAL.split("\n## ")[3])
+    assert rows == [(name, OPTIONS[name].metadata["about"]) for name in fm.NOTE_NAMES]
+    assert list(OPTIONS) == [*RULES, *fm.NOTE_NAMES, "fail_on"]
 
 
 def test_the_manuals_config_works(tmp_path):
