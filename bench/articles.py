@@ -5,19 +5,18 @@ from __future__ import annotations
 import itertools
 import re
 import shutil
-import statistics
-import subprocess
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
-from report import BenchError, Table, Target, judged, ms, times
-from servers import PRODUCT, StdioClient, default_environment, running, scratch
+from measure import Cost, in_turns, run_timed
+from report import BenchError, Table, mb, number, times, wall_and_cpu
+from servers import command, scratch, serving
 
 COUNT = 1000
-COLUMNS = ("Work", "Server", "Read and `yaml.safe_load`", "Ratio", "Target", "Result")
+COLUMNS = ("Work", "Wall / CPU, ms", "Read and `yaml.safe_load`, ms", "Ratio of wall times")
 FRONT_MATTER = re.compile(r"\ufeff*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 SUMMARY = re.compile(r"(\d+) checked: (\d+) passed")
 
@@ -32,51 +31,53 @@ def copy_articles(blog: Path, folder: Path) -> None:
     sources = [path for path in sorted(blog.rglob("*.md")) if front_matter(path)]
     if not sources:
         raise BenchError("--blog has no article with YAML front matter")
-    for number, source in zip(range(COUNT), itertools.cycle(sources)):
-        shutil.copyfile(source, folder / f"{number:04}.md")
+    for index, source in zip(range(COUNT), itertools.cycle(sources)):
+        shutil.copyfile(source, folder / f"{index:04}.md")
 
 
-def load_all(folder: Path) -> str:
-    loaded = [yaml.safe_load(front_matter(path)) for path in folder.iterdir()]
-    return f"{len(loaded)} loaded"
-
-
-def check_from_shell(folder: Path) -> str:
-    command = [*PRODUCT, "--check-articles", "."]
-    done = subprocess.run(command, cwd=folder, env=default_environment(), capture_output=True)
-    return done.stdout.decode()
+def load_all(folder: Path) -> Cost:
+    started = Cost(time.perf_counter(), time.process_time())
+    for path in folder.iterdir():
+        yaml.safe_load(front_matter(path))
+    return Cost(time.perf_counter() - started.wall, time.process_time() - started.cpu)
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    table, glob = Table(f"Checking {COUNT:,} articles", COLUMNS), {"name": "*.md"}
-    with scratch() as folder:
+    table = Table(f"Checking {COUNT:,} articles", COLUMNS)
+    answers = []
+    with scratch() as folder, serving(folder, articles={}) as server:
         copy_articles(options.blog, folder)
         size = sum(path.stat().st_size for path in folder.iterdir())
-        with running([*PRODUCT, "--stdio"], {"ARTICLES_DIR": str(folder)}) as process:
-            client = StdioClient(process)
-            client.initialize()
-            ways: dict[str, Callable[[], str]] = {
-                "peer": lambda: load_all(folder),
-                "One `check_article` call": lambda: client.call("check_article", glob).status,
-                "`--check-articles`, with its start": lambda: check_from_shell(folder),
-            }
-            walls: dict[str, list[float]] = {name: [] for name in ways}
-            outputs = {}
-            for _, (name, way) in itertools.product(range(options.runs), ways.items()):
-                started = time.perf_counter()
-                outputs[name] = way()
-                walls[name].append(time.perf_counter() - started)
-    peer, summaries = statistics.median(walls.pop("peer")), set()
-    for name, samples in walls.items():
-        wall, summary = statistics.median(samples), SUMMARY.search(outputs[name])
-        table.add(
-            name, ms(wall), ms(peer), times(wall / peer), *judged(wall / peer, Target("≤", 2))
-        )
-        table.check(bool(summary and int(summary[1]) == COUNT), f"{name} did not check them all")
-        summaries.add(summary and summary[0])
-    table.check(len(summaries) == 1, f"the two summaries differ: {summaries}")
+
+        def by_tool(name: str, summary: bool = False) -> Cost:
+            cost, result = server.timed(
+                lambda: server.call("check_article", name=name, summary=summary)
+            )
+            if name == "*":
+                answers.append(result.status)
+            return cost
+
+        def from_shell() -> Cost:
+            cost, output = run_timed(command("--check-articles", "."), folder)
+            answers.append(output.decode())
+            return cost
+
+        ways = {
+            "One `check_article` call on all": lambda: by_tool("*"),
+            "The same with `summary`": lambda: by_tool("*", summary=True),
+            "`--check-articles`, with its start": from_shell,
+            "One article, with its slug compared with all": lambda: by_tool("0500.md"),
+        }
+        peer, *costs = in_turns(options.runs, lambda: load_all(folder), *ways.values())
+    for name, cost in zip(ways, costs):
+        table.add(name, wall_and_cpu(cost), wall_and_cpu(peer), times(cost.wall / peer.wall))
+    totals = {found for answer in answers for found in SUMMARY.findall(answer)}
+    table.check([int(count) for count, _ in totals] == [COUNT], f"the totals are {totals}")
+    with serving(options.blog, articles={}) as server:
+        pages = server.pages("check_article", name="*", summary=True)
+    summary_size = sum(len(page.text.encode()) for page in pages)
     table.notes.append(
-        f"Medians of {options.runs} runs on {size / 1e6:.1f} MB. The call goes over stdio, checks "
-        "every article, and returns the summary with the first page of findings."
+        f"Medians of {options.runs} runs on {mb(size)}, with every rule and note on. The summary "
+        f"of the blog itself ({pages[0].status.strip('[]')}) is {number(summary_size / 1000)} KB."
     )
     yield table
