@@ -12,6 +12,7 @@
 
 defaults:                       # for every project; a project may set any of these again
   max_file_size: 8 MiB          # a larger file is listed, but never read or searched
+  max_log_size: 16 GiB          # the same for logs, unpacked; if left out, max_file_size holds
   # max_reply_bytes: 32000      # a longer answer comes in pages
   # search_timeout: 10          # seconds
 
@@ -22,10 +23,13 @@ projects:
     paths:                      # absolute folders; ${VAR} and ~ expand
       - ${GAME_DATA_DIR}        # clients see only the last part of the path
       # - {path: "${LOGIN_DATA_DIR}", as: login-data}   # "as" gives a root another name
-    extensions: [.xml, .htm, .html, .csv, .yaml, .properties]   # or ["*"]; the rest is hidden
+    extensions: [.xml, .htm, .html, .csv, .yaml, .properties, .log, .log.*]   # or ["*"]
+                                # the rest is hidden; .log.* adds x.log.1 and x.log.2.gz
     exclude: ["**/secrets/**", "**/backup/**"]   # a glob that starts with * needs its quotes
     api_keys: ["${FM_KEY_GAME}"]   # or the sha256: line that --new-key prints
     # file_names: [Makefile]    # whole names to serve besides the extensions
+    # logs: ["logs/*.txt"]      # further files to take for logs, which may be of any size
+    # query: false              # offer no SQL over this project's files
     # encoding: {"**/legacy/**": cp1251}   # or one name for all files; the default is utf-8
     # gitignore: true           # find and search skip what .gitignore files name
     # mask_secrets: false       # send passwords in settings files as they are
