@@ -78,7 +78,7 @@ class Tally:
             return
         self.files += 1
         self.records += len(spans)
-        records = fm.Records(path.name, text, fm.Clock(math.inf))
+        records = fm.records_of(fm.kind_of(path.name), text, fm.Clock(math.inf))
         for first, last in spans:
             record = records.at(first)
             found = (record.start, record.end) if record else (first, first)

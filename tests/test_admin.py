@@ -79,12 +79,20 @@ def test_check_names_idle_excludes_and_names_that_cannot_be_served(site, admin):
 def test_check_counts_each_root(admin, site):
     done = admin("--check")
     assert (done.returncode, done.stderr) == (0, "")
+    hidden = [
+        f"1 because {fm.Verdict.DENIED.value}",
+        f"1 because {fm.Verdict.WRONG_EXTENSION.value}",
+        f"1 because {fm.Verdict.LINK_LEAVES.value}",
+        f"1 because {fm.Verdict.EXCLUDED.value}",
+    ]
     assert [line.strip() for line in done.stdout.splitlines()] == [
         "project main (1 key)",
         f"root data: {site / 'data'}",
         "5 visible files",
         "4 hidden (a hidden folder counts as one)",
+        *hidden,
         "1 named by .gitignore",
+        "1 .bin is not granted",
         "over max_file_size: data/big.txt",
         "project other (1 key)",
         f"root more: {site / 'more'}",
@@ -206,9 +214,9 @@ HOST_FORMS = {
     "claude-code": ("mcpServers", "url", {"type": "http", **bearer("${FM_API_KEY}")}),
     "claude-desktop": ("mcpServers", None, {}),
     "cursor": ("mcpServers", "url", bearer("${env:FM_API_KEY}")),
-    "vscode": ("servers", "url", {"type": "http", **bearer("${input:fm-key}")}),
+    "vscode": ("servers", "url", {"type": "http", **bearer("${env:FM_API_KEY}")}),
     "codex": ("mcp_servers", "url", {"bearer_token_env_var": "FM_API_KEY"}),
-    "gemini": ("mcpServers", "httpUrl", bearer("${FM_API_KEY}")),
+    "gemini": ("mcpServers", "url", {"type": "http", **bearer("${FM_API_KEY}")}),
     "windsurf": ("mcpServers", "serverUrl", bearer("${env:FM_API_KEY}")),
 }
 
@@ -244,7 +252,8 @@ def test_every_host_is_covered_here():
 @pytest.mark.parametrize("host", HOST_FORMS)
 def test_the_printed_stdio_entry_starts_a_server(admin, tmp_path, host):
     entry = printed_entry(admin, host, "--stdio", "--project", "main")
-    assert entry.get("type") == ("stdio" if "type" in HOST_FORMS[host][2] else None)
+    is_typed = "type" in HOST_FORMS[host][2] or host == "cursor"
+    assert entry.get("type") == ("stdio" if is_typed else None)
     assert call_through(entry, tmp_path / "host", "read_file", path="data/a.txt").endswith("бета\n")
 
 
@@ -267,9 +276,8 @@ def test_claude_desktop_gets_stdio_even_unasked(admin):
     assert {*printed_entry(admin, "claude-desktop")} == {"command", "args"}
 
 
-def test_vscode_asks_for_the_key_that_its_entry_names(admin):
-    [question] = json.loads(admin("--print-config", "VS Code").stdout)["inputs"]
-    assert (question["id"], question["password"]) == ("fm-key", True)
+def test_vscode_asks_for_no_input_since_such_servers_are_not_forwarded(admin):
+    assert [*json.loads(admin("--print-config", "VS Code").stdout)] == ["servers"]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
 """Tool arguments, in the forms that hosts and models really send."""
 
-import json
-
 import pytest
+from clients.sample import OFFERED_TOOLS
 from harness import Local, write_config, write_tree
-
-import filemanager_mcp as fm
 
 LEAST = {
     "search_text": {"query": "orc"},
@@ -13,14 +10,17 @@ LEAST = {
     "read_files": {"paths": ["data/0.md"]},
     "describe_file": {"path": "data/0.md"},
     "check_article": {"name": "0.md"},
+    "compare": {"path": "data/0.md", "other": "data/1.md"},
+    "query": {"tables": [{"name": "t", "path": "data/0.md"}]},
 }
 WRONG = {
     "integer": ["two", -1, 1.5, True, [1], {}],
     "boolean": ["maybe", 2, [True], {}],
     "string": [True, ["a"], {"a": 1}, "x" * 9000],
     "array": [True, [["a"]], [{}], {"a": 1}, ["a"] * 101],
+    "objects": [True, "a", [["a"]], [{"name": "t", "path": "a"}] * 101],
 }
-every_tool = pytest.mark.parametrize("tool", fm.TOOLS)
+every_tool = pytest.mark.parametrize("tool", OFFERED_TOOLS)
 
 
 @pytest.fixture
@@ -83,7 +83,8 @@ def test_zero_means_the_default(client, tool):
 @every_tool
 def test_a_wrong_value_is_an_error_that_names_the_field(client, tool):
     for name, schema in schema_of(client, tool)["properties"].items():
-        for value in WRONG[schema["type"]]:
+        is_of_objects = schema.get("items", {}).get("type") == "object"
+        for value in WRONG["objects" if is_of_objects else schema["type"]]:
             result = client.call(tool, **{**LEAST.get(tool, {}), name: value})
             assert result.is_error and result.text.startswith(f"{name} "), (name, value)
 
@@ -95,12 +96,14 @@ def test_an_unknown_argument_is_an_error_that_lists_the_known_ones(client, tool)
     assert all(name in result.text for name in schema_of(client, tool)["properties"])
 
 
-@pytest.mark.parametrize("tool", LEAST)
+@pytest.mark.parametrize("tool", [tool for tool in LEAST if tool in OFFERED_TOOLS])
 def test_a_missing_argument_is_named(client, tool):
-    (name,) = schema_of(client, tool)["required"]
-    for arguments in ({}, {name: None}, {name: ""}, {name: []}):
-        result = client.call(tool, **arguments)
-        assert result.is_error and result.text == f"{name} is required."
+    assert schema_of(client, tool)["required"] == [*LEAST[tool]]
+    for name in LEAST[tool]:
+        others = {key: value for key, value in LEAST[tool].items() if key != name}
+        for arguments in ({}, {name: None}, {name: ""}, {name: []}):
+            result = client.call(tool, **others, **arguments)
+            assert result.is_error and result.text == f"{name} is required."
 
 
 def test_a_list_of_absent_paths_is_a_missing_argument(client):
@@ -120,9 +123,3 @@ def test_project_is_needed_only_when_there_are_several(tmp_path):
     assert client.call("read_file", project="y", path="y/a.txt").payload == "y"
     assert client.call("read_file", project="x", path="y/a.txt").text == "Path not found"
     assert client.call("read_file", project="z", path="y/a.txt").text == "Unknown project"
-
-
-def test_the_list_of_all_nine_tools_is_under_7000_bytes(client):
-    reply = client.rpc("tools/list")
-    assert len(reply["result"]["tools"]) == 9
-    assert len(json.dumps(reply, separators=(",", ":")).encode()) < 7000

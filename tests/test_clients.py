@@ -10,10 +10,8 @@ import sys
 
 import pytest
 from clients.drive import check_client
-from clients.sample import LEGACY, MODERN, TOOL_CALLS
+from clients.sample import LEGACY, MODERN, OFFERED_TOOLS, TOOL_CALLS
 from harness import REPO
-
-import filemanager_mcp as fm
 
 
 def interpreter_with(generation):
@@ -27,7 +25,7 @@ def interpreter_with(generation):
 
 
 def test_the_tour_calls_every_tool():
-    assert list(TOOL_CALLS) == list(fm.TOOLS)
+    assert list(TOOL_CALLS) == OFFERED_TOOLS
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])

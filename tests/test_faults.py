@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import harness
+import mcp_client
 import pytest
 from clients.sample import serve_sample, tool_request
 from clients.sockets import HANG_S, Line, audit_lines, health_of, wait_until_served
@@ -29,7 +29,7 @@ def launch_after(monkeypatch, statements, python=sys.executable, module=MODULE):
     """Have servers start in a process that has run these statements first."""
     code = f"import os, sys; {statements}; os.execv(sys.argv[1], sys.argv[1:])"
     start = [sys.executable, "-c", code, python, str(module)]
-    monkeypatch.setattr(harness, "command", lambda *arguments: [*start, *map(str, arguments)])
+    monkeypatch.setattr(mcp_client, "command", lambda *given, **_: [*start, *map(str, given)])
 
 
 def hits(client, **arguments):

@@ -36,13 +36,15 @@ class Pair:
     def __init__(self, client, project_id="p"):
         self.client, self.plain, self.root = client, Local(client.config_path), client.root
         self.id = project_id
-        self.index = client.caller.shared.index_of(client.caller.project(project_id))
+        self.index = client.caller.shared.indexes.index_of(client.caller.profile(project_id))
         self.selections = []  # what the index told each call: None means "walk instead"
         select = self.index.select
 
         def spy(*arguments):
             selection = select(*arguments)
-            self.selections.append(selection and selection._replace(files=[*selection.files]))
+            if selection:
+                selection = selection._replace(candidates=[*selection.candidates])
+            self.selections.append(selection)
             return self.selections[-1]
 
         self.index.select = spy
@@ -63,7 +65,7 @@ class Pair:
 
         def is_idle():
             self.client.call("search_text", project=self.id, query="warming up")
-            return self.selections[-1] is not None and worker_has_ended(self.index)
+            return self.selections[-1] is not None and self.index.wait_idle(30)
 
         wait_for(is_idle)
         return self
@@ -72,18 +74,11 @@ class Pair:
     def narrowed(self):
         """Whether the index ruled out most files for the latest call."""
         selection = self.selections[-1]
-        return selection is not None and len(selection.files) < selection.size / 2
+        return selection is not None and len(selection.candidates) < len(selection.reach) / 2
 
     @property
     def fault(self):
-        return self.index._listing.watcher.fault
-
-
-def worker_has_ended(index):
-    worker = index._worker
-    if worker:
-        worker.join(30)
-    return not index._worker
+        return self.index.stats().watch_fault
 
 
 def need_inotify(pair):
@@ -203,7 +198,7 @@ def fail_with(number):
 # How to bring about each fallback to the stat sweep, and what the watcher then reports.
 FALLBACKS = {
     "watch limit": ("add_watch", fail_with(errno.ENOSPC), "the watch limit is reached"),
-    "network filesystem": ("filesystem_type", lambda _: 0x6969, "not known to be local"),
+    "network filesystem": ("LOCAL_FILESYSTEMS", frozenset(), "not known to be local"),
     "no inotify": ("libc", fail_with(errno.ENOSYS), "inotify did not start"),
 }
 
@@ -328,18 +323,17 @@ def test_the_periodic_sweep_finds_a_write_that_no_watch_reports(pair, monkeypatc
     twins = pair({"a.txt": "old text"}).settle()
     os.link(twins.root / "a.txt", twins.root.parent / "outside.txt")
     (twins.root.parent / "outside.txt").write_text("a new needle")
-    wait_for(lambda: twins.index._listing.suspects)  # with no call to set it going
-    assert twins.holders("needle") == ["data/a.txt"]
+    wait_for(lambda: twins.client.call("search_text", query="needle").lines)
+    assert twins.settle().holders("needle") == ["data/a.txt"] and twins.narrowed
 
 
-def test_a_root_that_vanishes_and_is_replaced(pair):
+def test_a_root_that_vanishes_and_is_replaced(pair, monkeypatch):
+    monkeypatch.setattr(fm, "SWEEP_INTERVAL_S", 0.2)  # an empty tree gets another look after this
     twins = pair({"old.txt": "needle"}).settle()
     twins.root.rename(twins.root.with_name("retired"))
     assert twins.holders("needle") == []
     write_tree(twins.root, {**FILLER, "new.txt": "needle"})
     assert twins.holders("needle") == ["data/new.txt"]
-    wait_for(lambda: worker_has_ended(twins.index))
-    twins.index._next_listing = 0  # an empty tree is looked at again only after an interval
     write_tree(twins.settle().root, {"newer.txt": "needle"})
     assert twins.holders("needle") == ["data/new.txt", "data/newer.txt"] and twins.narrowed
 
@@ -359,7 +353,7 @@ def test_a_file_changed_a_moment_ago_is_scanned_and_not_trusted(pair, monkeypatc
     write_tree(twins.root, {"a.txt": "fresh"})
     for _ in range(20):
         assert twins.holders("needle") == []
-        assert ("data", "a.txt") in [known.parts for known, _ in twins.selections[-1].files]
+        assert ("data", "a.txt") in [known.parts for known, _ in twins.selections[-1].candidates]
 
 
 # ---- What the index may know ---------------------------------------------------------
@@ -416,10 +410,12 @@ def test_changed_settings_get_an_index_of_their_own(pair):
     before, after = twins.client.config.projects, Local(twins.client.config_path).config.projects
     resources = twins.client.caller.shared
     resources.serve(before)
-    assert resources.index_of(before[0]) is twins.index and not resources.index_of(after[0])
+    assert resources.indexes.index_of(
+        before[0].profile
+    ) is twins.index and not resources.indexes.index_of(after[0].profile)
     resources.serve(after)
-    assert resources.index_of(after[0]) not in (None, twins.index)
-    assert not resources.index_of(before[0])
+    assert resources.indexes.index_of(after[0].profile) not in (None, twins.index)
+    assert not resources.indexes.index_of(before[0].profile)
 
 
 def test_masked_values_stay_masked(pair):
@@ -515,7 +511,7 @@ def test_a_small_tree_gets_no_index(project):
     twins = Pair(project(FILLER, indexing=True))
     for _ in range(2):
         assert twins.holders("number 29") == ["data/filler/29.txt"]
-        assert worker_has_ended(twins.index)
+        assert twins.index.wait_idle(30)
     assert twins.selections == [None, None] and twins.index.memory == 0
 
 
@@ -523,50 +519,50 @@ def test_nothing_is_built_before_it_is_needed(pair):
     twins = pair({})
     twins.same("list_directory", depth=3)
     twins.same("read_file", path="data/filler/00.txt")
-    assert worker_has_ended(twins.index) and twins.index.memory == 0
+    assert twins.index.wait_idle(30) and twins.index.memory == 0
     twins.same("find_files", pattern="07")
-    assert worker_has_ended(twins.index)
+    assert twins.index.wait_idle(30)
     assert twins.same("find_files", pattern="07") == ["data/filler/07.txt"] and twins.narrowed
-    assert twins.index.memory == len(FILLER) * fm.Listing.BYTES_PER_FILE  # names, and no text
-    assert twins.settle().index.memory > len(FILLER) * fm.Listing.BYTES_PER_FILE
+    assert twins.index.memory == len(FILLER) * fm.Catalog.BYTES_PER_FILE  # names, and no text
+    assert twins.settle().index.memory > len(FILLER) * fm.Catalog.BYTES_PER_FILE
 
 
 @pytest.mark.parametrize("indexing", [False, True], ids=["--no-index", "no memory"])
 def test_indexing_can_be_turned_off(project, monkeypatch, indexing):
     monkeypatch.setenv("FM_MAX_INDEX_MEMORY", "0" if indexing else "1 MiB")
     client = project(FILLER, indexing)
-    assert client.caller.shared.index_of(client.config.projects[0]) is None
+    assert client.caller.shared.indexes.index_of(client.caller.profile("p")) is None
 
 
 def test_files_past_the_memory_ceiling_are_left_to_the_plain_scan(pair, monkeypatch):
     rng = random.Random(0)
     files = {f"t{n:02}.txt": f"{rng.getrandbits(4000):x}\nneedle_{n:02}\n" for n in range(40)}
     whole = pair(files).settle().index.memory
-    ceiling = (whole + 70 * fm.Listing.BYTES_PER_FILE) // 2
+    ceiling = (whole + 70 * fm.Catalog.BYTES_PER_FILE) // 2
     monkeypatch.setenv("FM_MAX_INDEX_MEMORY", str(ceiling))
     twins = pair(files).settle()
     assert twins.index.memory < min(whole, ceiling + 4 * fm.KIB)  # over by one file at most
     assert len(twins.holders("needle")) == 40
     assert twins.holders("needle_39") == ["data/t39.txt"]
-    assert 5 < len(twins.selections[-1].files) < 40
+    assert 5 < len(twins.selections[-1].candidates) < 40
 
 
 def test_an_edit_at_the_memory_ceiling_keeps_the_index(pair, monkeypatch):
     monkeypatch.setenv("FM_MAX_INDEX_MEMORY", "30000")
     twins = pair({f"t{n}.txt": f"{n**900:x}\n" for n in range(2, 40)}).settle()
-    assert twins.index._listing.unindexed
+    assert twins.index.stats().waiting
     (twins.root / "t2.txt").write_text("a needle")
     assert twins.holders("needle") == ["data/t2.txt"] and twins.selections[-1]
 
 
 @linux_only
 def test_links_that_open_paths_without_end_get_no_index(pair, monkeypatch):
-    monkeypatch.setattr(fm.Listing, "MAX_LINKS", 100)
+    monkeypatch.setattr(fm.Catalog, "MAX_LINKS", 100)
     twins = pair({f"d{n}/": "" for n in range(31)}, search_timeout=0.05)
     for n, name in itertools.product(range(30), "ab"):
         (twins.root / f"d{n}" / name).symlink_to(f"../d{n + 1}")
     assert "stopped at search_timeout" in twins.client.call("find_files", pattern="x").status
-    assert worker_has_ended(twins.index) and twins.index.memory == 0
+    assert twins.index.wait_idle(30) and twins.index.memory == 0
 
 
 @linux_only
@@ -580,22 +576,21 @@ def test_a_file_is_decoded_anew_when_its_link_leads_to_another_encoding(pair):
     assert twins.holders("ёжик") == ["data/now/a.txt", "data/ru/a.txt"]
 
 
-def test_the_listing_stays_out_of_the_workers_hands_during_a_query(pair, monkeypatch):
-    twins, refresh, seen = pair({}).settle(), fm.Listing.refresh, []
-
-    def spy(*arguments):
-        seen.append(twins.index._is_current)
-        return refresh(*arguments)
-
-    monkeypatch.setattr(fm.Listing, "refresh", spy)
-    assert twins.holders("needle") == [] and seen == [True]
+def test_a_catalog_that_cannot_catch_up_is_listed_anew_and_not_used_meanwhile(pair, monkeypatch):
+    twins = pair({}).settle()
+    write_tree(twins.root, {"a.txt": "needle"})
+    with monkeypatch.context() as patch:
+        patch.setattr(fm.Catalog, "refresh", lambda *_: False)
+        assert twins.holders("needle") == ["data/a.txt"] and twins.selections[-1] is None
+    assert twins.index.wait_idle(30) and twins.index.stats().state is fm.IndexState.CURRENT
+    assert twins.holders("needle") == ["data/a.txt"] and twins.narrowed
 
 
 def test_a_ceiling_too_low_for_the_names_keeps_nothing(pair, monkeypatch):
     monkeypatch.setenv("FM_MAX_INDEX_MEMORY", "2000")
     twins = pair({"a.txt": "needle"})
     for _ in range(2):
-        assert twins.holders("needle") == ["data/a.txt"] and worker_has_ended(twins.index)
+        assert twins.holders("needle") == ["data/a.txt"] and twins.index.wait_idle(30)
     assert twins.selections == [None, None] and twins.index.memory == 0
 
 
@@ -620,15 +615,15 @@ def test_new_files_come_in_path_order_before_and_after_compaction(pair):
         write_tree(twins.root, {f"{name}.txt": "needle" for name in names})
         found = twins.settle().holders("needle", limit=2)
         assert found == sorted(f"data/{path.name}" for path in twins.root.glob("?.txt"))
-        in_order = [band.in_order == len(band.owners) for band in twins.index._bands]
-        assert all(in_order) == is_compacted and twins.selections[-1] is not None
+        is_tidy = not twins.index.stats().untidy_chunks
+        assert is_tidy == is_compacted and twins.selections[-1] is not None
 
 
 def test_a_running_search_keeps_files_that_a_later_one_finds_changed(pair):
     twins = pair({f"{name}.txt": "needle" for name in "abcdefghij"}).settle()
     clock = fm.Clock(10)
     matcher = fm.Matcher("needle", False, True, False, clock)
-    running = iter(fm.Index.select(twins.index, (), (), clock, matcher).files)
+    running = iter(fm.Index.select(twins.index, (), (), matcher).candidates)
     assert next(running)[0].parts == ("data", "a.txt")
     write_tree(twins.root, {f"{name}.txt": "needle, edited" for name in "cdefghij"})
     twins.settle()
@@ -643,11 +638,11 @@ def test_a_search_that_meets_its_deadline_can_be_continued(pair, monkeypatch, in
     client = twins.client if indexed else twins.plain
     whole = client.call("search_text", query="needle", **manner)
 
-    def expired(clock):  # after a few looks at it, so that the test needs no real time
+    def is_over(clock):  # after a few looks at it, so that the test needs no real time
         clock.looks = getattr(clock, "looks", 0) + 1
         return clock.looks > 4
 
-    monkeypatch.setattr(fm.Clock, "expired", expired)
+    monkeypatch.setattr(fm.Clock, "is_over", is_over)
     pages = client.pages("search_text", query="needle", **manner)
     assert len(pages) > 3 and all("search_timeout" in page.status for page in pages[:-1])
     assert by_file(pages) == by_file([whole]) != {}

@@ -5,6 +5,8 @@ import os
 import pytest
 from harness import write_tree
 
+import filemanager_mcp as fm
+
 FILES = {"b.txt": "12345", "a.txt": "", "z/one.txt": "1", "z/deep/two.txt": "22", "empty/": ""}
 
 
@@ -48,7 +50,7 @@ def test_max_depth_counts_from_the_folder_asked_for_and_says_so(project):
 
 def test_an_empty_folder_is_only_a_status_line(project):
     result = project(FILES).call("list_directory", path="data/empty")
-    assert result.text == "[data/empty; 0 folders, 0 files]"
+    assert result.text == f"[data/empty; 0 folders, 0 files; {fm.NEVER_SERVED}]"
 
 
 def test_a_file_is_no_folder(project):
@@ -119,7 +121,8 @@ def test_find_files_sorts_by_path_size_or_time(project):
 
 def test_an_empty_find_says_where_it_looked(project):
     result = project(FILES).call("find_files", pattern="orc", path="data/z")
-    assert not result.is_error and result.text == "[no match among 2 files in data/z]"
+    assert not result.is_error
+    assert result.text == f"[no match among 2 files in data/z; {fm.NEVER_SERVED}]"
 
 
 def test_every_path_found_can_be_passed_back(project):

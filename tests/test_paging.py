@@ -120,7 +120,7 @@ def test_search_lines(both, extra):
     hits = [row for row in search_rows([whole]) if re.match(r"\d+:", row[1])]
     lines = [line for text in both.files.values() for line in text.lower().split("\n")]
     assert len(hits) == sum("orc" in line for line in lines)
-    stated = [re.match(r"\[(\d+) matching", page.status) for page in pages]
+    stated = [re.search(r"(\d+) matching", page.status) for page in pages]
     assert sum(int(found[1]) for found in stated if found) == len(hits)
 
 

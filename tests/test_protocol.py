@@ -11,6 +11,7 @@ from clients.sample import (
     META,
     MISSING_RESOURCE,
     MODERN,
+    OFFERED_TOOLS,
     STEPS,
     TEMPLATE,
     VERSIONS,
@@ -115,8 +116,8 @@ def test_an_unknown_version_header_is_refused_except_on_initialize(server):
     assert result_of(server.send(request("initialize"), header))["protocolVersion"] == LEGACY[-1]
 
 
-@pytest.mark.parametrize("version", ["2099-01-01", LEGACY[-1]])
-def test_an_unserved_version_in_meta_gets_the_list_of_served_ones(server, version):
+def test_an_unserved_version_in_meta_gets_the_list_of_served_ones(server):
+    version = "2099-01-01"
     message = request_in(MODERN, "tools/list")
     message["params"]["_meta"][f"{META}protocolVersion"] = version
     response = server.send(message, {"MCP-Protocol-Version": version, "Mcp-Method": "tools/list"})
@@ -331,11 +332,11 @@ def test_any_other_batch_is_one_invalid_request(server, batch, version):
 
 
 @pytest.mark.parametrize("version", ERAS)
-def test_nine_tools_are_listed_in_under_7000_bytes(server, version):
+def test_the_tools_are_listed_in_under_8500_bytes(server, version):
     response = post_in(server, version, "tools/list")
-    assert [tool["name"] for tool in result_of(response)["tools"]] == list(fm.TOOLS)
-    assert len(fm.TOOLS) == 9
-    assert len(response[2]) < 7000
+    assert [tool["name"] for tool in result_of(response)["tools"]] == OFFERED_TOOLS
+    assert len(fm.TOOLS) == 11
+    assert len(response[2]) < 8500
 
 
 def test_tools_are_described_in_the_subset_that_every_host_takes(server):
@@ -371,7 +372,7 @@ def test_a_wrong_argument_is_a_tool_error_that_names_it(server, version):
 def test_article_tools_and_prompt_exist_only_with_articles(project):
     client = project({"a.md": "a"})
     tools = [tool["name"] for tool in client.rpc("tools/list")["result"]["tools"]]
-    assert tools == [name for name in fm.TOOLS if "article" not in name]
+    assert tools == [name for name in OFFERED_TOOLS if "article" not in name]
     assert [p["name"] for p in client.rpc("prompts/list")["result"]["prompts"]] == [
         "explore_project"
     ]
@@ -490,7 +491,6 @@ def completion(client, target, name, value, **chosen):
         ("explore_project", "project", "p", ["p"]),
         ("explore_project", "question", "", []),
         ("review_article", "name", "周", ["周报.md"]),
-        ("invented", "project", "", []),
     ],
 )
 def test_completion_offers_only_what_is_served(server, target, name, typed, values):

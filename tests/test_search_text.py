@@ -221,8 +221,10 @@ def test_a_page_break_never_parts_a_hit_from_its_parents(project, cap):
 
 def test_a_cursor_outlives_the_end_of_its_file(project):
     client = project({"a.txt": "hit\n"})
-    call = fm.Call(client.caller, client.config.projects[0], "search_text")
-    cursor = call.cursor(fm.Position(("data", "a.txt"), line=901, detail=800, item=900))
+    call = fm.Call(client.caller, client.caller.profile("p"), "search_text")
+    cursor = call.write_cursor(
+        fm.HitCursor(line=901, shown=800, last_hit=900, parts=("data", "a.txt"))
+    )
     assert "no match" in client.call("search_text", query="hit", context=2, cursor=cursor).status
 
 
@@ -230,7 +232,7 @@ def test_globs_that_match_nothing_get_a_hint(project):
     client = project({"a/npcs/b [1].xml": "x"})
     assert "**/" in client.call("find_files", pattern="npcs/*.xml").status
     assert "**/" in client.call("search_text", query="x", include="npcs/*.xml").status
-    assert "[[]" in client.call("find_files", pattern="b [1].xml").status
+    assert client.call("find_files", pattern="b [1].xml").lines == ["data/a/npcs/b [1].xml"]
     assert "*.{xml,htm}" in client.call("search_text", query="x", exclude="*.xml,*.htm").text
 
 

@@ -78,9 +78,7 @@ def test_a_key_changed_in_the_env_file(tmp_path, save):
 
 
 @pytest.mark.parametrize("emptied", [".env", "api_keys"])
-def test_removing_the_last_key_breaks_the_config_and_the_log_says_that_it_still_works(
-    tmp_path, save, emptied
-):
+def test_removing_the_last_key_breaks_the_config_and_stops_the_key(tmp_path, save, emptied):
     save(api_keys=["${ONLY_KEY}"])
     (tmp_path / ".env").write_text(f"ONLY_KEY={KEY}")
     with Http(tmp_path, "--watch") as server:
@@ -89,8 +87,8 @@ def test_removing_the_last_key_breaks_the_config_and_the_log_says_that_it_still_
             (tmp_path / ".env").write_text("ONLY_KEY=")
         else:
             save(api_keys=[])
-        assert opens(server, KEY)
-        assert "the old one stays, with all its keys" in server.log
+        assert not opens(server, KEY)
+        assert "the old one stays, with the keys that are still listed" in server.log
 
 
 def test_an_env_file_made_after_the_start_is_read(tmp_path, save):

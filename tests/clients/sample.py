@@ -4,6 +4,8 @@ import random
 
 from harness import Http, request, write_config, write_tree
 
+import filemanager_mcp as fm
+
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 MODERN = "2026-07-28"
 VERSIONS = (*LEGACY, MODERN)
@@ -26,9 +28,17 @@ TOOL_CALLS = {
     "read_file": ({"path": "data/npcs.xml", "block_at": 2}, "lines 2-4 of 5"),
     "read_files": ({"paths": ["data/*.xml", "data/posts/周报.md"]}, "2 files read"),
     "describe_file": ({"path": "data/npcs.xml"}, "2-4\t<npc"),
+    "query": (
+        {"tables": [{"name": "n", "path": "data/npcs.xml"}], "sql": "select name from n"},
+        "Ёжик",
+    ),
+    "compare": ({"path": "data/npcs.xml", "other": "data/posts/周报.md"}, "-  <npc"),
     "list_articles": ({}, "周报.md\t周报🙂"),
     "check_article": ({"name": "周报.md"}, "- tag_count"),
 }
+if not fm.can_query():
+    del TOOL_CALLS["query"]
+OFFERED_TOOLS = [name for name in fm.TOOLS if name != "query" or fm.can_query()]
 
 # Each step is a method, its params, and a piece of text that its result must hold.
 TOUR = [
