@@ -1,5 +1,6 @@
 """list_articles, check_article, the review_article prompt and --check-articles."""
 
+import json
 import re
 import sys
 from dataclasses import fields
@@ -568,6 +569,20 @@ def test_the_manuals_notes_table_equals_the_code():
     rows = re.findall(r"(?m)^\| `(\w+)` \| (.+?) \| .+ \|$", MANUAL.split("\n## ")[3])
     assert rows == [(name, OPTIONS[name].metadata["about"]) for name in fm.NOTE_NAMES]
     assert list(OPTIONS) == [*RULES, *fm.NOTE_NAMES, "fail_on"]
+
+
+@pytest.mark.parametrize("page", ["articles.md", "quickstart.zh.md"])
+def test_the_client_entry_and_the_queries_of_a_page_work(tmp_path, page):
+    text = (REPO / "docs" / page).read_text(encoding="utf-8")
+    entry = json.loads(re.search(r'(?s)```json\n(\{\s*"mcpServers".*?)```', text)[1])
+    (entry,) = entry["mcpServers"].values()
+    queries = re.findall(r'(?s)```json\n(\{"tables".*?)```\n\n```text\n(.*?)```', text)
+    assert len(queries) == 2 and entry["args"][1:] == ["--stdio"]
+    with Stdio(tmp_path, env={**entry["env"], "ARTICLES_DIR": EXAMPLES}) as server:
+        report = server.call("check_article", name="2025-05-20-exit-codes.md").text
+        assert f"应有一行“{entry['env']['ARTICLES_FOOTER']}”" in report
+        for arguments, shown in queries:
+            assert server.call("query", **json.loads(arguments)).lines == shown.splitlines()
 
 
 def test_the_manuals_config_works(tmp_path):
