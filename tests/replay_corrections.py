@@ -55,12 +55,12 @@ CORRECTIONS = [
     Added(
         "An answer that a limit kept from some files says so first",
         calls=r'(find_files|search_text|read_files) \{"project": "tight"',
-        text=r"(?<=^\[)INCOMPLETE(: searched [^;]+)?; ",
+        text=r"(?<=^\[)INCOMPLETE: [^;]+; ",
     ),
     Added(
         "So does a search of a binary file, or one that may have missed text in a wrong encoding",
         calls=r'search_text .*("data/broken/image.png"|"привет", "case_sensitive")',
-        text=r"(?<=^\[)INCOMPLETE(: searched [^;]+)?; ",
+        text=r"(?<=^\[)INCOMPLETE: [^;]+; ",
     ),
     Added(
         "On one page of several, 'no match' speaks for that page alone",
@@ -85,7 +85,7 @@ CORRECTIONS = [
     Added(
         "A search names the encodings, other than UTF-8, in which it found hits",
         calls="search_text .*(ПРИВЕТ|дракон|а-я)",
-        text=r"; read as (cp1251|utf-16-le|utf-32-le)",
+        text=r"; hits in (cp1251|utf-16-le|utf-32-le) text",
     ),
     Changed(
         "search_text takes an encoding too",
@@ -133,6 +133,27 @@ CORRECTIONS = [
         calls="initialize|server/discover",
         was='"instructions": "Read-only access to project files.*',
         now='"instructions": "Read-only access to project files.*',
+    ),
+    Added(
+        "There are two more tools",
+        calls='tools/call {"name": "invented"}',
+        text="(?<=describe_file,) query, compare,",
+    ),
+    Added(
+        "The prompt says what those two are for",
+        calls="explore_project",
+        text=r" Use compare for [^.]+\. Count, filter, [^.]+ with query\.",
+    ),
+    Changed(
+        "The text on `project` is shorter, as tools/list repeats it for every tool",
+        calls="prompts/list",
+        was="Id; optional if there is only one",
+        now="Id, if several",
+    ),
+    Added(
+        "HTTP asks for a Date header on a response",
+        calls="^http: {",
+        text=", 'Date'",
     ),
     Added(
         "--check counts the hidden files by reason and by extension",
