@@ -45,7 +45,7 @@ def load_all(folder: Path) -> Cost:
 def run(options: Namespace) -> Iterator[Table]:
     table = Table(f"Checking {COUNT:,} articles", COLUMNS)
     answers = []
-    with scratch() as folder, serving(folder, articles={}) as server:
+    with scratch() as folder, serving(folder, articles={}, search_timeout=60) as server:
         copy_articles(options.blog, folder)
         size = sum(path.stat().st_size for path in folder.iterdir())
 
