@@ -263,6 +263,7 @@ def test_a_quoted_line_end_stays_in_its_value(ask):
         ("id,price\n1,2\n3,4,5\n", "a record does not have 2 fields (data/a.csv line 3)"),
         ("id,price\n1,2\n#3,4\n", "a line that starts with # is left out (data/a.csv line 3)"),
         ("id,price\n1,2\nTotal,2\n", "the last row may be a total"),
+        ("id,price\n1,31.01.2024\n", "price has dates such as 31.01.2024, which sort as text"),
         ("id,price\n1,2 kg\n", "price is text such as '2 kg', not a number"),
     ],
 )
@@ -378,6 +379,15 @@ def test_a_match_in_a_log_has_the_first_line_of_its_entry(ask):
     result = ask("a.log", text, "select _line, _entry from t", regex=r"\w+Exception")
     entry = "2026-01-01 11:00:00 ERROR failed"
     assert result.lines[1:] == [f"{line}\t{entry}" for line in (3, 40_004, 40_007)]
+
+
+def test_a_giant_line_in_a_log_is_named_and_costs_only_its_neighbours(ask):
+    text = "id=1\n" + "x" * 3_000_000 + "\n" + "filler\n" * 30_000 + "id=2\n"
+    result = ask("a.log", text, "select max(c1) from t", regex=r"id=(\d)")
+    assert re.match(
+        r"\[INCOMPLETE, rows are missing: data/a.log line \d .* too long", result.status
+    )
+    assert result.lines[1:] == ["2"]
 
 
 def test_no_match_is_a_table_with_no_rows(ask):

@@ -1,0 +1,217 @@
+#!/usr/bin/env python3
+"""Compare the rows that query gives with those of independent parsers, on real files.
+
+    python scripts/check_query.py [--mariadb SOCKET] DIR...
+
+XML is compared with ElementTree, CSV with csv, JSON with json, and front matter with PyYAML and
+tomllib. With --mariadb, each dump that only creates and fills a table is run in a database called
+check_query on that server, which is dropped first. Each difference is printed, and makes the
+exit status 1. It needs Python 3.11.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import importlib
+import json
+import math
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import yaml
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+
+from mcp_client import Client, Stdio, write_config
+
+Cells = list[tuple[str, str]]  # of one row: each column's name and value
+FRONT_MATTER = re.compile(
+    r"(?:\s*(---|\+\+\+)[ \t]*\n|(?=(?:title|date|layout|tags):))(.*?)^(?:---|\+\+\+)",
+    re.DOTALL | re.MULTILINE,
+)
+
+
+def xml_rows(path: Path) -> list[Cells]:
+    def is_pair(element: ElementTree.Element) -> bool:
+        has_name = element.get("name") or element.get("key")
+        return bool(has_name and {"val", "value"} & element.attrib.keys())
+
+    def repeats(element: ElementTree.Element, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+        tags = Counter(child.tag for child in element if not is_pair(child))
+        yield from ((*above, tag) for tag, count in tags.items() if count > 1)
+        for child in element:
+            yield from repeats(child, (*above, child.tag))
+
+    def cells(element: ElementTree.Element, above: tuple[str, ...]) -> Cells:
+        text = "".join([element.text or "", *(child.tail or "" for child in element)])
+        found = [("_".join([*above, name]), value) for name, value in element.attrib.items()]
+        found.append(("_".join(above) or "_text", text))
+        pairs = {}
+        for child in element:
+            if is_pair(child):
+                name = "_".join([*above, child.get("name") or child.attrib["key"]])
+                pairs[child.tag, name] = child.get("val", child.get("value", ""))
+            elif (*above, child.tag) not in repeating:
+                found += cells(child, (*above, child.tag))
+        return found + [(name, value) for (_, name), value in pairs.items()]
+
+    root = ElementTree.parse(path).getroot()
+    repeating = {path for row in root for path in repeats(row, ())}
+    above = [(f"{root.tag}_{name}", v) for name, v in root.attrib.items() if name[0] != "{"]
+    return [cells(row, ()) + above for row in root]
+
+
+def tree_cells(tree: Any, above: tuple[str, ...] = ()) -> Cells:
+    if isinstance(tree, dict):
+        return [cell for key in tree for cell in tree_cells(tree[key], (*above, key))]
+    name = "_".join(above) or "value"
+    if isinstance(tree, (list, bool)):
+        return [(name, json.dumps(tree))]
+    return [] if tree is None else [(name, str(tree))]
+
+
+def json_rows(path: Path) -> list[Cells]:
+    tree = json.loads(path.read_bytes())
+    return [tree_cells(item) for item in (tree if isinstance(tree, list) else [tree])]
+
+
+def front_matter_rows(path: Path) -> list[Cells]:
+    found = FRONT_MATTER.match(path.read_text(encoding="utf-8-sig"))
+    if not found:
+        return [[]]
+    if found[1] == "+++":
+        return [tree_cells(importlib.import_module("tomllib").loads(found[2]))]
+    return [tree_cells(yaml.load(found[2], Loader=DatesAsText) or {})]
+
+
+class DatesAsText(yaml.SafeLoader):
+    pass
+
+
+DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def csv_rows(path: Path) -> list[Cells]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [list(row.items()) for row in csv.DictReader(file)]
+
+
+def dump_rows(path: Path, socket: str) -> list[Cells] | None:
+    """None for a script that does more than create and fill one table."""
+    script = path.read_bytes()
+    tables = re.findall(rb"(?im)^CREATE TABLE (?:IF NOT EXISTS )?`?(\w+)", script)
+    does_more = re.search(rb"(?im)^(UPDATE|DELETE|ALTER)\b|\bSELECT\b", script)
+    if len(tables) != 1 or does_more or not re.search(rb"(?im)^INSERT", script):
+        return None
+    start = b"DROP DATABASE IF EXISTS check_query; CREATE DATABASE check_query; USE check_query;\n"
+    client = ["mariadb", "--no-defaults", f"--socket={socket}", "--default-character-set=utf8mb4"]
+    statements = start + script + b"\n;SELECT * FROM `" + tables[0] + b"`;"
+    output = subprocess.run([*client, "--xml"], input=statements, capture_output=True, check=True)
+    rows = ElementTree.fromstring(output.stdout)
+    generated = re.findall(r"(?im)^\s*`?(\w+)`? .* AUTO_INCREMENT\b(?!=)", script.decode())
+    cells = ([(cell.attrib["name"], cell.text or "") for cell in row] for row in rows)
+    return [[cell for cell in row if cell[0] not in generated] for row in cells]
+
+
+def comparable(value: str) -> str:
+    """One spelling for a number, for a list, and for a word and a list of just that word."""
+    value = value.strip()
+    try:
+        if value.startswith("["):
+            items = json.loads(value)
+            return comparable(str(items[0])) if len(items) == 1 else json.dumps(items)
+        return f"{float(value) + 0:.12g}" if math.isfinite(float(value)) else value
+    except ValueError:
+        return value.replace("\t", "\\t").replace("\n", "\\n")
+
+
+def same_row(expected: Cells, given: Cells) -> bool:
+    """Equal values; and where just one source wants a name that the row has, its own value."""
+    wanted = [
+        (re.sub(r"\W", "_", name).lower(), comparable(v)) for name, v in expected if v.strip()
+    ]
+    cells = {name.lower(): comparable(value) for name, value in given if value.strip()}
+    if Counter(value for _, value in wanted) != Counter(cells.values()):
+        return False
+    names = Counter(name for name, _ in wanted)
+    return all(cells.get(name, value) == value for name, value in wanted if names[name] == 1)
+
+
+def served_rows(client: Client, path: str) -> list[Cells] | None:
+    """None if the product says that it cannot parse the file."""
+    pages = client.pages("query", tables=[{"name": "t", "path": path}], sql="select * from t")
+    if pages[0].is_error or pages[0].status.startswith("[INCOMPLETE"):
+        print(pages[0].text.partition("\n")[0])
+        return None
+    rows = []
+    for page in pages:
+        names, *lines = (line.split("\t") for line in page.text.split("\n")[1:])
+        for values in lines:
+            about = ("_file", "_path", "_line", "_tag")
+            rows.append([cell for cell in zip(names, values) if cell[0] not in about])
+    return rows
+
+
+def in_one_order(rows: Iterable[Cells], names: set[str]) -> list[Cells]:
+    """A database gives rows in the order of its key, and fills in the columns left out."""
+    kept = (sorted(cell for cell in row if cell[0] in names) for row in rows)
+    return sorted(kept, key=lambda row: [comparable(value) for _, value in row])
+
+
+def check_file(client: Client, root: Path, path: Path, socket: str, tally: Counter[str]) -> None:
+    readers = {".xml": xml_rows, ".json": json_rows, ".csv": csv_rows, ".md": front_matter_rows}
+    expected = None
+    try:
+        if path.suffix in readers:
+            expected = readers[path.suffix](path)
+        elif not (path.suffix == ".sql" and socket and (expected := dump_rows(path, socket))):
+            return
+    except (ValueError, SyntaxError, yaml.YAMLError):
+        tally["files that the other parser refuses"] += 1
+    given = served_rows(client, f"data/{path.relative_to(root).as_posix()}")
+    if path.suffix == ".sql" and expected and given:
+        names = {name for name, _ in given[0]} & {name for name, _ in expected[0]}
+        expected, given = in_one_order(expected, names), in_one_order(given, names)
+    tally[f"{path.suffix} files"] += 1
+    tally[f"{path.suffix} rows"] += len(given or ())
+    if expected is None or given is None or len(expected) != len(given):
+        if expected != given:
+            print(f"{path}: {expected and len(expected)} rows, but got {given and len(given)}")
+            tally["differences"] += 1
+        return
+    for one, other in zip(expected, given):
+        if not same_row(one, other):
+            print(
+                f"{path}: {[cell for cell in sorted({*one} ^ {*other}) if cell[1].strip()]}"[:600]
+            )
+            tally["differences"] += 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument("--mariadb", default="", metavar="SOCKET")
+    options = parser.parse_args()
+    tally = Counter({"differences": 0})
+    for root in map(Path.resolve, options.folders):
+        with tempfile.TemporaryDirectory() as scratch:
+            limits = {"max_reply_bytes": 1_000_000, "max_entries": 100_000, "search_timeout": 120}
+            project = {"paths": [{"path": root, "as": "data"}], "mask_secrets": False, **limits}
+            config = write_config(Path(scratch) / "projects.yaml", project)
+            with Stdio(Path(scratch), "--config", config) as client:
+                for path in sorted(root.rglob("*.*")):
+                    check_file(client, root, path, options.mariadb, tally)
+    print(", ".join(f"{name}: {count}" for name, count in tally.items()))
+    return 1 if tally["differences"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
