@@ -35,6 +35,10 @@ class Needs(NamedTuple):
 PARTS = {
     "search": Needs(any_option=ANY_CORPUS, programs=("rg",)),
     "release": Needs(any_option=ANY_CORPUS),
+    "regexes": Needs(any_option=("datapack", "prose"), programs=("rg",)),
+    "query": Needs(("datapack",), programs=("xmlstarlet",)),
+    "logs": Needs(programs=("rg",)),
+    "masking": Needs(),
     "replies": Needs(("reference", "datapack"), programs=("node",)),
     "articles": Needs(("blog",)),
     "load": Needs(programs=("wrk",)),
@@ -64,7 +68,7 @@ def parse_options() -> argparse.Namespace:
     add("--prose", type=existing, metavar="DIR", help="Russian and Chinese text files")
     add("--blog", type=existing, metavar="DIR", help="Markdown articles with YAML front matter")
     add("--reference", type=existing, metavar="PATH", help="the reference server's dist/index.js")
-    add("--quick", action="store_true", help=f"{QUICK_RUNS} runs, and a tenth of the Linux tree")
+    add("--quick", action="store_true", help=f"{QUICK_RUNS} runs, a tenth of Linux, smaller logs")
     add("--runs", type=positive, help=f"runs behind each median (default: {RUNS})")
     add("--seed", type=int, default=1, help="for drawn queries and the soak (default: 1)")
     add("--seconds", type=positive, default=600, help="length of the soak (default: 600)")
