@@ -1,0 +1,105 @@
+"""The CPU time to find a text's secrets: at ten times the size, and beside the last release."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import math
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+
+from measure import Cost, in_turns
+from report import Table, ms, times
+from servers import MODULE, released_module
+
+SMALL_CHARS = 50_000
+SAMPLE_FILES = 3000
+# What a text repeats, and its syntax: first everyday rows, then runs that are made to be slow.
+UNITS = (
+    ('{"token":"w123"},\n', "json"),
+    ("Rate = 5\nPassword = hunter2\n", "plain"),
+    ("GET /login?user=a&password=hunter2 200\n", ""),
+    ('<add key="Password" value="hunter2"/>', "xml"),
+    ("password: true # \\\n", "plain"),
+    ("password:\n", "yaml"),
+    ('"password":[', "json"),
+    ('password="', "source"),
+    ("key=,", "shell"),
+    ("://a:", ""),
+    ("eyJaaaaaaaaa", ""),
+    ("-----BEGIN PRIVATE KEY-----\n", ""),
+)
+
+
+def load(path: Path, name: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def cost_of(work: Callable[[], object]) -> Cost:
+    wall = time.perf_counter()
+    cpu = time.process_time()
+    work()
+    return Cost(time.perf_counter() - wall, time.process_time() - cpu)
+
+
+def count_secrets(today: ModuleType, text: str, syntax: str) -> int:
+    spans = today.find_secrets(text, [syntax] if syntax else [], today.Clock(math.inf))
+    return sum(1 for _ in spans)
+
+
+def growth(today: ModuleType, runs: int) -> Table:
+    columns = ("Text repeats", "Syntax", "50 KB", "500 KB", "Ratio")
+    table = Table("Masking at ten times the size", columns)
+    for unit, syntax in UNITS:
+        text = unit * (SMALL_CHARS // len(unit))
+        ways = [functools.partial(count_secrets, today, text * n, syntax) for n in (1, 10)]
+        small, large = in_turns(runs, *(functools.partial(cost_of, way) for way in ways))
+        ratio = times(large.cpu / small.cpu)
+        table.add(f"`{unit!r}`", syntax or "any", ms(small.cpu), ms(large.cpu), ratio)
+    table.notes.append(f"CPU time, medians of {runs} runs. Linear time gives a ratio of 10.")
+    return table
+
+
+def sample_of(folder: Path) -> list[tuple[str, str]]:
+    """The names and texts of files from all over a tree."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    chosen = paths[:: max(1, len(paths) // SAMPLE_FILES)]
+    return [(path.name, path.read_text(encoding="utf-8", errors="replace")) for path in chosen]
+
+
+def beside_release(today: ModuleType, release: ModuleType, folder: Path, runs: int) -> list[Cost]:
+    files = sample_of(folder)
+
+    def mask_today() -> None:
+        for name, text in files:
+            count_secrets(today, text, today.kind_of(name).secrets)
+
+    def mask_as_released() -> None:
+        for name, text in files:
+            release.mask(text, release.settings_syntaxes(name, name))
+
+    return in_turns(runs, lambda: cost_of(mask_today), lambda: cost_of(mask_as_released))
+
+
+def run(options: Namespace) -> Iterator[Table]:
+    today = load(MODULE, "today")
+    yield growth(today, options.runs)
+    corpora = [name for name in ("datapack", "linux") if getattr(options, name)]
+    if not corpora:
+        return
+    table = Table("Masking beside the last release", ("Files", "Today", "Release", "Ratio"))
+    with released_module() as path:
+        release = load(path, "last_release")
+    for name in corpora:
+        ours, theirs = beside_release(today, release, getattr(options, name), options.runs)
+        table.add(name, ms(ours.cpu), ms(theirs.cpu), times(ours.cpu / theirs.cpu))
+    table.notes.append(f"CPU time for about {SAMPLE_FILES:,} files of each tree, held in memory.")
+    yield table
