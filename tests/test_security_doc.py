@@ -1,16 +1,17 @@
-"""docs/security.md names real code and real tests, and its lists are the module's."""
+"""docs/security.md names real code, each rule has its proof, and its lists are the module's."""
 
-import ast
 import functools
+import json
 import re
 
-import pytest
 from harness import REPO
 
 import filemanager_mcp as fm
+from scripts import remove_guards
 
 PAGE = (REPO / "docs" / "security.md").read_text(encoding="utf-8")
-RULES = [f"S{number}" for number in range(1, 30)]
+TESTS = re.findall(r"(?m)^def test_(\w+)", (REPO / "test_security.py").read_text(encoding="utf-8"))
+RULES = [f"S{number}" for number in range(1, 32)]
 
 
 def quoted(text):
@@ -28,23 +29,23 @@ def is_defined(name):
     return callable(functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), fm))
 
 
-@pytest.mark.parametrize("column", ["Enforced by", "Proved by"])
-def test_every_rule_has_a_row(column):
-    assert [rule for rule, names in table(column) if names] == RULES
+def test_every_rule_has_a_row_a_test_and_a_guard_to_remove():
+    assert [rule for rule, names in table("Enforced by") if names] == RULES
+    assert {f"S{int(name[1:3])}" for name in TESTS} == {*RULES}
+    assert {guard.rule for guard in remove_guards.read_table()} == {*RULES}
 
 
 def test_each_named_function_exists():
     names = [name for _, names in table("Enforced by") for name in names]
     assert [name for name in names if not is_defined(name)] == []
-    assert not is_defined("View.missing"), "Control"
+    assert not is_defined("Files.missing"), "Control"
 
 
-def test_each_named_test_exists_and_is_of_its_rule():
-    source = ast.parse((REPO / "test_security.py").read_text(encoding="utf-8"))
-    defined = {node.name for node in source.body if isinstance(node, ast.FunctionDef)}
-    assert {*re.findall(r"`(test_\w+)`", PAGE)} - defined == set()
-    for rule, names in table("Proved by"):
-        assert all(name.startswith(f"test_s{int(rule[1:]):02}_") for name in names), rule
+def test_each_guard_to_remove_is_in_the_module_and_names_a_test():
+    module = remove_guards.Module(REPO / remove_guards.MODULE)
+    for guard in remove_guards.read_table():
+        assert module.without(guard) != module.source, guard
+        assert any(name.startswith(guard.test.split()[0]) for name in TESTS), guard
 
 
 def test_the_deny_list_equals_the_code():
@@ -55,11 +56,19 @@ def test_the_deny_list_equals_the_code():
         "Starts with": {*fm.DENIED_STARTS},
         "Ends with": {*fm.DENIED_ENDS},
         "Contains": {*fm.DENIED_WORDS.pattern.split("|")},
-        "Is": fm.DENIED_NAMES - {""},  # the page gives the empty name in words
+        "Is": fm.DENIED_NAMES - {""},  # a name that folds to nothing
         "Is, unless it is a folder": fm.DENIED_FILES,
     }
 
 
-def test_the_settings_suffixes_equal_the_code():
-    shown = {suffix: syntax.lower() for syntax, names in table("Suffixes") for suffix in names}
-    assert shown == fm.SETTINGS_SYNTAX
+def test_the_audit_sample_has_the_fields_of_a_real_line(tmp_path):
+    path = tmp_path / "audit.log"
+    fm.AuditLog(str(path), None).record("local", fm.audit_fact("read_file", "p", "a.md", "ok"))
+    [sample] = re.findall(r"```json\n(.+)\n```", PAGE)
+    fields = [*json.loads(path.read_text())]
+    assert [*json.loads(sample)] == fields
+    assert {name for cell, _ in table("Value") for name in quoted(cell)} == {
+        *fields,
+        "from",
+        "lost",
+    }
