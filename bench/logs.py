@@ -41,10 +41,14 @@ BARE_LOOP = """\
 import sys
 lines = hits = 0
 word = sys.argv[1].encode()
+end = b""
 with open(sys.argv[2], "rb", buffering=0) as file:
     for block in iter(lambda: file.read(65536), b""):
         lines += block.count(b"\\n")
         hits += block.lower().count(word)
+        edge = end + block[: len(word) - 1]
+        hits += edge.lower().count(word)
+        end = block[1 - len(word) :]
 print(hits)
 """
 SEARCHERS = 8
