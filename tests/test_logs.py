@@ -335,14 +335,17 @@ def test_a_line_past_the_end_of_damaged_gzip_names_the_damage(project):
     assert "cut off" in read(client, "x.log.gz", start_line=5999).text
 
 
-def test_repeating_a_tail_of_gzip_gets_further(project, monkeypatch):
-    monkeypatch.setattr(fm, "GRACE_S", 0)
+def test_repeating_a_tail_of_gzip_gets_further(project, monkeypatch, reads):
     monkeypatch.setattr(fm._GzipPages, "PAGES_BETWEEN_STATES", 8)
-    files = {"x.log.gz": packed(LARGE * 5 + TRACE)}
-    client = project(files, search_timeout=NO_TIME, mask_secrets=False)
-    replies = [read(client, "x.log.gz", tail=3) for _ in range(8)]
-    assert "repeat the call" in replies[0].text
-    assert replies[-1].payload == TRACE
+    data = gzip.compress((LARGE * 10 + TRACE).encode(), 0)
+    client = project({"x.log.gz": data}, search_timeout=NO_TIME, mask_secrets=False)
+    with monkeypatch.context() as no_grace:
+        no_grace.setattr(fm, "GRACE_S", 0)
+        for _ in range(6):
+            assert "repeat the call" in read(client, "x.log.gz", tail=3).text
+    reads.clear()
+    assert read(client, "x.log.gz", tail=3).payload == TRACE
+    assert sum(reads) < len(data) / 2
 
 
 # ---- Bombs and giant lines -------------------------------------------------------------------
