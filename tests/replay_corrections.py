@@ -78,8 +78,8 @@ CORRECTIONS = [
         text=r"(?<=\.gitignore rules applied): \d+ entr(y|ies) ignored, unless gitignore: false",
     ),
     Dropped(
-        "A file in a wrong encoding hides nothing from a query that can match only ASCII",
-        calls=r"search_text (?!.*5\.\$)[ -~]*$",  # the . of a regex matches more than ASCII
+        "The warning about a wrong encoding comes only with a query that is not ASCII",
+        calls="search_text [ -~]*$",
         text=r"; 1 file not valid in the encoding used, such as [^;\]]+",
     ),
     Added(
@@ -133,6 +133,12 @@ CORRECTIONS = [
         calls="initialize|server/discover",
         was='"instructions": "Read-only access to project files.*',
         now='"instructions": "Read-only access to project files.*',
+    ),
+    Changed(
+        "The version has risen",
+        calls="initialize|^modern:",
+        was=r'"version": "1\.0\.0"',
+        now=r'"version": "1\.\d+\.\d+"',
     ),
     Added(
         "There are two more tools",
