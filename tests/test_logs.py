@@ -393,6 +393,17 @@ def test_a_word_is_found_at_any_edge_in_a_giant_line(project, monkeypatch, timeo
         assert at_hit.payload.startswith("needlex")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["search", "far"])
+def test_pages_make_headway_in_gzip_whose_first_member_is_small(project, call):
+    client = project({"x.log.gz": packed(TRACE) + packed(LARGE * 10) * 500}, search_timeout=0.5)
+    tool, arguments = CALLS[call]
+    first = client.call(tool, path="data/x.log.gz", **arguments)
+    second = client.call(tool, path="data/x.log.gz", **arguments, **first.more)
+    assert not second.is_error
+    assert second.more != first.more
+
+
 def test_every_page_makes_headway_with_no_time(project):
     client = project({"x.log": LARGE + TRACE}, search_timeout=NO_TIME)
     pages = client.pages("read_file", path="data/x.log", start_line=6001)
