@@ -84,7 +84,7 @@ def json_rows(path: Path) -> list[Cells]:
 
 
 def front_matter_rows(path: Path) -> list[Cells]:
-    found = FRONT_MATTER.match(path.read_text(encoding="utf-8-sig"))
+    found = FRONT_MATTER.match(path.read_text(encoding="utf-8").lstrip("\ufeff"))
     if not found:
         return [[]]
     if found[1] == "+++":

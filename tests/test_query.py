@@ -108,7 +108,7 @@ def test_with_no_sql_the_tables_are_described(project):
         "id\tnumber\t2\t1",
         "x\ttext\t1\tb",
         "also: _file, _path, _line, _tag, _text",
-        "elements that could be tables: a (2), i (2)",
+        "elements that could be tables: a in l (2), i in a (2)",
     ]
 
 
@@ -275,6 +275,12 @@ def test_a_column_that_mixes_numbers_and_text_has_a_note_when_it_is_read(column)
     assert "x mixes 2 numbers with 1 text such as '#power'" in result.status
     assert values(client, "select x from t where x > 5000 and typeof(x) != 'text'") == ["6000"]
     assert "mixes" not in client.call("query", tables=ALL, sql="select _line from t").status
+
+
+def test_a_type_note_comes_only_where_it_can_matter(column):
+    client = column("1984", *["13024,1,1,100"] * 200)
+    assert client.call("query", tables=ALL, sql="select max(x) from t").status.endswith("1 file]")
+    assert "x mixes" in client.call("query", tables=ALL, sql="select 1 from t where x > 5").status
 
 
 def test_booleans_are_text_and_the_tool_says_so(project):

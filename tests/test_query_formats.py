@@ -137,7 +137,7 @@ def test_a_tree_with_no_top_list_is_one_row_and_names_its_lists(ask, name):
         ("a.yml", "id: 1\n---\nid: 2\n"),
         ("a.yml", "- &one {id: 1}\n- {<<: *one, id: 2}\n"),
         ("a.jsonl", '{"id": 1}\n\n{"id": 2}'),
-        ("a.jsonl.1.gz", gzip.compress(b'{"id": 1}\n{"id": 2}\n')),
+        ("a.jsonl.1.gz", gzip.compress(b'{"id": 1}\n{"id": 2}\n', mtime=0)),
     ],
 )
 def test_each_item_of_the_top_list_is_a_row(ask, name, text):
@@ -182,7 +182,7 @@ def test_each_markdown_file_is_a_row_of_its_front_matter(project):
         "c.mdx\tC\t\t",
         "d.md\t\t\t",
     ]
-    assert "4 rows in 4 files, not counting 1 of no known format" in result.status
+    assert "4 rows in 4 files, not counting 1 of no known format, such as e.png" in result.status
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_each_markdown_file_is_a_row_of_its_front_matter(project):
     [
         ("a.xml", "<l>\n<a>\n</l>", 3, "mismatched tag"),
         ("a.xml", "", 1, "no element found"),
-        ("a.json", '[{"a": 1},\n{"a": 2},\n]', 3, "trailing commas"),
+        ("a.json", '[{"a": 1},\n{"a": 2},]', 2, "trailing comma"),
         ("a.json", '// note\n{"a": 1}', 1, "comments"),
         ("a.yaml", "a:\n\tb: 1\n", 2, "tab"),
         ("a.toml", "a = 1\nb = \n", 2, "TOML"),

@@ -1,6 +1,7 @@
 """A query sees what read_file shows, changes nothing, and ends within its limits."""
 
 import json
+import os
 import random
 import re
 import sys
@@ -86,6 +87,7 @@ def test_hidden_files_are_in_no_table(project, table):
 def test_a_narrower_config_holds_for_cached_tables(project):
     files = {"a.json": f'{{"password": "{SECRET}"}}', "b.json": "{}"}
     client = project(files, mask_secrets=False)
+    os.utime(client.root / "a.json", (0, 0))  # or its text would be compared anyway
     assert ask(client, "select password from t").text.endswith(f"\n{SECRET}\n")
     write_config(client.config_path, {"paths": [client.root], "exclude": ["b.json"]})
     narrower = Local(client.config_path)
@@ -262,7 +264,6 @@ LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))
     [
         ("a.xml", f'<!DOCTYPE l [<!ENTITY e0 "ha">{LAUGHS}]><l><a>&e9;</a></l>', "an entity"),
         ("a.xml", '<!DOCTYPE l [<!ENTITY e SYSTEM ".env">]><l><a>&e;</a></l>', "an entity"),
-        ("a.xml", '<!DOCTYPE l [<!ATTLIST a b CDATA "c">]><l><a/></l>', "default"),
         ("a.xml", "<a>" * 5000 + "</a>" * 5000, "levels deep"),
         ("a.json", "[" * 150 + "]" * 150, "levels deep"),
         ("a.json", "[" * 50_000 + "]" * 50_000, "levels deep"),
@@ -276,13 +277,18 @@ LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))
             "aliases",
         ),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_a_hostile_file_is_named_and_harms_no_other(project, name, text, cause):
     client = project({name: text, "b.json": '{"n": 1}', ".env": SECRET})
     result = ask(client, "select n from t")
     assert re.match(rf"\[INCOMPLETE, rows are missing: data/{name} .*{cause}", result.status)
     assert result.lines[1:] == ["1"]
+
+
+def test_a_default_of_a_dtd_is_not_copied_into_the_rows(project):
+    text = '<!DOCTYPE l [<!ATTLIST a b CDATA "c">]><l><a/><a b="d"/></l>'
+    assert ask(project({"a.xml": text}), "select b, 1 from t").lines[1:] == ["\t1", "d\t1"]
 
 
 def test_an_external_dtd_is_not_read(project):
