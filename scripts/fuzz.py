@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gzip
 import json
 import math
 import random
@@ -22,10 +23,12 @@ import tempfile
 import time
 import traceback
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -105,8 +108,72 @@ GRAMMAR: dict[str, list[str]] = {
         "| a | b |\n|:-|-:|", "a \\| b", "--- | ---", "===", "* * *", "<!-- «word»", "-->", "<div>",
         '<a b="c" d>', '[«word»]: /x "y"', "-",
     ],
-    "cursor": ["«count»:«count»:«count»:«path»", "«count»:«count»:«count»:"],
-    "count": ["0", "0", "1", "1", "2", "3", "40", "999999999999"],
+    "post with links": ["---\n«yaml*»---\n«linking»«linking*»", "«linking»«linking*»"],
+    "linking": [
+        "«indent»«link» «link*»\n", "«markdown»", "\n[«word»]: «target»\n", "|«link»|\n|-|\n",
+    ],
+    "link": [
+        "[«word»](«target»)", '![«link»](<«target»> "«word»")', "[«word»][«word»]", "[«word»]", "[",
+        '<a href="«target»">', "<img src=«target»>", '{{< ref "«target»" >}}', "`«link»`",
+        "$«link»$", "{% post_link «name» %}", "<!--«link»-->", "\\[", "](",
+    ],
+    "target": [
+        "«path»", "../«path»", "/«name»/", "«name»#«word»", "#«word»", "«name»?a=b", "&#«number»;",
+        "a(«target»)", "https://example.org/«word»", "//«word»", "%00«name»", "./«name»",
+    ],
+    "cursor": ["«counts»«counts*»«place»", "«counts»«counts»«counts»«counts*»«place»"],
+    "counts": ["«count»:"],
+    "place": ["«path»", "", "app.log.gz", "data/app.log.gz", "data/a.txt", "data/sub/b.xml"],
+    "count": ["0", "0", "0", "1", "1", "2", "3", "40", "999999999999", "9" * 20],
+    "xml": ["<a>«element*»«element*»</a>", '<?xml version="1.0"?>«doctype»<a>&e;«element»</a>'],
+    "doctype": [
+        "", '<!DOCTYPE a [<!ENTITY e "«word»">]>', '<!DOCTYPE a SYSTEM ".env">',
+        '<!DOCTYPE a [<!ATTLIST a b CDATA "«word»">]>',
+    ],
+    "element": [
+        '<a id="«number»" b-c="«word»">«element*»</a>', "<b>«word»</b>", "<a/>", "<!--«word»-->",
+        '<set name="«word»" val="«number»"/>', "<c>&lt;<![CDATA[«word»]]></c>", "<b>«element»</b>",
+        "<«secret»>«word»</«secret»>", '<a «secret»="«word»" _line="«word»"/>',
+    ],
+    "tree": [
+        "[«object»,«object»]", '{"a":[«object»]}', "«object»\n«object»\n", "«yaml*»", "«toml*»",
+    ],
+    "object": ['{"«key»":«json»,"«secret»":«json»}', '{"a":«object»,"a_b":[«object»]}', "«json»"],
+    "table": ["«csv»«csv*»«csv*»", "«dump»«dump*»", "[«word»]\n«line*»"],
+    "csv": ["«cell»,«cell»,«cell»\n", "«cell»;«cell»\n", "«cell»\t«cell»\r\n", "#«word»\n", "\n"],
+    "cell": ["«word»", "«number»", "007", "1,5", '"«word»""\n«word»"', "", "«secret»", "_file"],
+    "dump": [
+        "CREATE TABLE `a` (`«word»` int(«number»), b text, KEY (b));\n", "/*!40101 «word» */;\n",
+        "INSERT INTO `a` VALUES («datum»,«datum»),(«datum»);\n", "-- «word»\n",
+        "insert into a («word», b) values («datum»,«datum»);",
+        "COPY a (b) FROM stdin;\n«csv»\\.\n",
+    ],
+    "datum": ["«number»", "NULL", "'«word»''\\'«word»'", "now()", "0x«number»", "(«datum»)", "''"],
+    "sql": ["«select»", "«select»", "«select»; «change»", "with c as («select») «change»"],
+    "select": [
+        "select «expression», «expression» from «source»", "select * from «source» order by 1",
+        "select «expression» from «source» where «expression» group by «expression»",
+        "with c(n) as (select 1 union all select «expression» from c) select count(*) from c",
+        "values («expression») /* «word» */ -- «word»",
+    ],
+    "change": [
+        "delete from t", "update t set id = 0", "insert into t (id) values (0)", "drop table t",
+        "pragma «word»", "attach ':memory:' as a", "vacuum", "create temp table u (a)",
+    ],
+    "source": [
+        "t", "t", "t, t as u", "t natural join t", "t, json_each(«expression»)", "(«select»)",
+        "sqlite_master", "pragma_table_info('t')", "«word»",
+    ],
+    "expression": [
+        "id", "name", "_file", '"«word»"', "[name]", "«number»", "'«word»'", "'«regex»'", "null",
+        "x'ff00'", "«function»(«expression»)", "«function»(«expression», «expression»)",
+        "«function»(«expression», «expression», «expression»)", "(«select»)",
+        "«expression» «operator» «expression»", "«expression» like '«glob»' escape '«word»'",
+    ],
+    "function": [*fm.SQL_FUNCTIONS.split(), "printf", "zeroblob", "load_extension"],
+    "operator": ["||", "*", "=", "like", "glob", "regexp", "->>", "and"],
+    "log": ["«entry»«entry*»«entry*»"],
+    "entry": ["2026-12-24 03:10:59 «line»", "\tat «word»\r\n", "«line»", "«word» «setting» "],
     "rpc": ["«message»", "«message»", "«message»", "[«message»,«message»]", "«json»"],
     "message": [
         '{"jsonrpc":"2.0","id":«id»,«call»}', '{"jsonrpc":"2.0","id":1,«call»}',
@@ -172,7 +239,8 @@ def mutate(rng: random.Random, text: str, rule: str, max_length: int) -> str:
     """Replace a short stretch. Repeating one many times is what shows up quadratic work."""
     start = rng.randint(0, len(text))
     end = start + rng.choice((0, 1, 1, 2, 3, 5, 8, 20))
-    stretch, kind = text[start:end], rng.randrange(20)
+    stretch = text[start:end]
+    kind = rng.randrange(20)
     if kind < 1:
         stretch *= rng.choice((30, 1000, max_length * 9 // 10 // max(len(stretch), 1)))
     elif kind < 2:
@@ -218,9 +286,12 @@ TREE = {
     "data/sub/b.xml": "<a>\n  <b>\n    needle\n  </b>\n  <b/>\n</a>\n",
     "data/post.md": "---\ntitle: a\n---\n# a\n## needle\n",
     "data/чай.md": "",
+    "data/rows.csv": "id,name\n1,Ёж\n2,\n3,needle\n",
     "data/.env": CANARY,
     "outside/a.txt": CANARY,
 }
+LOG = "2026-12-24 03:10:59 failed\n  at a needle\n" + "2026-12-24 03:11:00 all is well\n" * 2100
+ROWS = [{"name": "t", "path": "data/rows.csv"}]
 PAGED_CALLS: list[tuple[str, dict[str, Any]]] = [
     ("list_projects", {}),
     ("list_directory", {"path": "data"}),
@@ -232,12 +303,21 @@ PAGED_CALLS: list[tuple[str, dict[str, Any]]] = [
     ("describe_file", {"path": "data/sub/b.xml"}),
     ("list_articles", {}),
     ("check_article", {"name": "*"}),
+    ("read_file", {"path": "data/app.log.gz"}),
+    ("describe_file", {"path": "data/app.log.gz"}),
+    ("compare", {"path": "data", "other": "data/sub"}),
+    ("compare", {"path": "data/a.txt", "other": "data/post.md"}),
 ]
 
 
 def require(holds: object, invariant: str) -> None:
     if not holds:
         raise AssertionError(invariant)
+
+
+class Served(NamedTuple):
+    text: str
+    fault: str
 
 
 class Sandbox:
@@ -247,6 +327,8 @@ class Sandbox:
         for name, text in TREE.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(text.encode())
+        self._folder = folder
+        self.save("app.log.gz", gzip.compress(LOG.encode()))
         (folder / "data/loop").symlink_to("loop")
         (folder / "data/out").symlink_to("../outside")
         project = {"id": "p", "paths": [str(folder / "data")], "extensions": ["*"], "articles": {}}
@@ -255,7 +337,10 @@ class Sandbox:
         config_path.write_text(json.dumps({"defaults": limits, "projects": [project]}))
         config = fm.Loader(fm.Launch(config=str(config_path))).load()
         self.caller = fm.Runtime(config, fm.AuditLog("", None), indexing=False).local_caller()
-        self._real_path = folder.name
+
+    def save(self, name: str, data: bytes) -> str:
+        (self._folder / "data" / name).write_bytes(data)
+        return f"data/{name}"
 
     def send(self, data: bytes, version: str = "") -> None:
         try:
@@ -270,17 +355,25 @@ class Sandbox:
         message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         self.send(json.dumps(message).encode())
 
-    def call(self, tool: str, **arguments: object) -> None:
+    def call(self, tool: str, **arguments: object) -> str:
         try:
             text = fm.call_tool(self.caller, tool, arguments)
             require(len(fm.utf8(text)) <= REPLY_CAP, "a reply passes max_reply_bytes")
-        except fm.Refusal as refusal:
-            text = str(refusal)
+        except (fm.Refusal, fm.Timeout) as error:
+            text = fm.client_text(error)
         self._check(text)
+        return text
+
+    def served(self, path: str) -> Served:
+        with (
+            self.caller.grant.open(self.caller.profile("p"), fm.Clock(HANG_S)) as files,
+            files.open(fm.split_path(path)) as document,
+        ):
+            return Served(document.text(), document.fault)
 
     def _check(self, text: str) -> None:
         require(CANARY not in text, "a reply holds a hidden file's text")
-        require(self._real_path not in text, "a reply holds a real path")
+        require(self._folder.name not in text, "a reply holds a real path")
 
 
 def fuzz_paths(box: Sandbox, text: str) -> None:
@@ -308,7 +401,8 @@ def fuzz_regex(box: Sandbox, text: str) -> None:
 def read_requests(data: bytes, piece_length: int) -> list[object]:
     """Each request in a stream that arrives in pieces, and then the status that ends it."""
     pieces = (data[at : at + piece_length] for at in range(0, len(data), piece_length))
-    reader, settings = fm.RequestReader(lambda: next(pieces, b"")), fm.Settings()
+    reader = fm.RequestReader(lambda: next(pieces, b""))
+    settings = fm.Settings()
     found: list[object] = []
     try:
         while True:
@@ -342,23 +436,35 @@ def fuzz_env(_: Sandbox, text: str) -> None:
 def fuzz_front_matter(_: Sandbox, text: str) -> None:
     rules = fm.ArticleRules(footer=len(text) % 2 == 0 or "needle")
     with contextlib.suppress(fm.Timeout):
-        article = fm.Text(as_decoded(text), "utf-8", lossy=False)
-        review = fm.review_text(article, rules, fm.Clock(DEADLINE_S))
+        review = fm.review_post(fm.Post(("a.md",), as_decoded(text)), rules, fm.Clock(DEADLINE_S))
+        findings = sum(map(len, review.findings.values()))
+        notes = sum(map(len, review.notes.values()))
         for language in ("en", "zh"):
             lines = review.report("a.md", language).encode().split(b"\n")
-            require(len(lines) == max(len(review.findings), 1) + 1, "a finding is not one line")
+            require(len(lines) == 1 + max(findings, 1) + notes, "a finding is not one line")
+
+
+def fuzz_links(box: Sandbox, text: str) -> None:
+    body = as_decoded(text)
+    clock = fm.Clock(DEADLINE_S)
+    with contextlib.suppress(fm.Timeout):
+        links = fm.Links(fm.Markdown(body, 0, clock), clock).found
+        require(all(1 <= link.line <= fm.count_lines(body) for link in links), "a link's line")
+    for name in ("linking.md", "linking.mdx"):
+        box.call("check_article", name=box.save(name, as_bytes(text)))
 
 
 def fuzz_cursors(box: Sandbox, text: str) -> None:
     """A cursor's check is no secret, so positions are also sent with a right one."""
-    found = re.fullmatch(r"([0-9]{1,12}):([0-9]{1,12}):([0-9]{1,12}):(.*)", text, re.DOTALL)
+    found = re.fullmatch(r"((?:[0-9]{1,20}:)+)(.*)", text, re.DOTALL)
 
     def cursor_for(tool: str) -> str:
         if not found:
             return f"0000:{text}"
-        parts = tuple(found[4].split("/")) if found[4] else ()
-        with fm.Call(box.caller, box.caller.projects[0], tool) as call:
-            return call.cursor(fm.Position(parts, *map(int, found.groups()[:3])))
+        numbers = [int(number) for number in found[1].split(":")[:-1]]
+        parts = tuple(found[2].split("/")) if found[2] else ()
+        with fm.Call(box.caller, box.caller.profile("p"), tool) as call:
+            return call.write_cursor(fm.filled(fm.HitCursor(), numbers, parts))  # the longest kind
 
     for tool, arguments in PAGED_CALLS:
         box.call(tool, cursor=cursor_for(tool), **arguments)
@@ -370,29 +476,105 @@ def fuzz_json_rpc(box: Sandbox, text: str) -> None:
         box.send(as_bytes(text), version)
 
 
-def fuzz_text(_: Sandbox, text: str) -> None:
-    body = as_decoded(text)
-    for name in ("a.ini", "a.yaml", "a.json", "a.toml", "a.xml", "a.py", "a.md"):
-        masked = fm.mask(body, fm.settings_syntaxes(name, name))
-        require(masked.count("\n") == body.count("\n"), "masking changes line numbers")
+def fuzz_text(box: Sandbox, text: str) -> None:
+    body = as_decoded(text).lstrip("\ufeff")
+    last = fm.count_lines(body)
+    for suffix in ("ini", "yaml", "json", "toml", "xml", "py", "md", "sh", "sql", "csv", "log"):
         with contextlib.suppress(fm.Refusal):
-            records, last = fm.Records(name, body, fm.Clock(DEADLINE_S)), fm.count_lines(body)
-            require(all(1 <= r.start <= r.end <= last for r in records.all), "a record's range")
+            masked = box.served(box.save(f"text.{suffix}", body.encode())).text
+            require(masked.count("\n") == body.count("\n"), "masking changes line numbers")
+        with contextlib.suppress(fm.Timeout):
+            records = fm.records_of(fm.kind_of(f"a.{suffix}"), body, fm.Clock(DEADLINE_S))
+            ranges = zip(records.starts, records.ends)
+            require(all(1 <= start <= end <= last for start, end in ranges), "a record's range")
             records.at(last // 2 + 1)
 
 
-# Each target's function, its rule in GRAMMAR, and the length of its longest input.
-TARGETS: dict[str, tuple[Callable[[Sandbox, str], None], str, int]] = {
-    "paths": (fuzz_paths, "path", 1100),
-    "globs": (fuzz_globs, "glob", 1100),
-    "regex": (fuzz_regex, "regex", 1100),
-    "http": (fuzz_http, "http", 36_000),
-    "env": (fuzz_env, "env", 100_000),
-    "front-matter": (fuzz_front_matter, "article", 100_000),
-    "cursors": (fuzz_cursors, "cursor", 9000),
-    "json-rpc": (fuzz_json_rpc, "rpc", 100_000),
-    "text": (fuzz_text, "text", 100_000),
+def fuzz_gzip(box: Sandbox, text: str) -> None:
+    """The text lies across the edge of a page, in two members; then the file is damaged."""
+    data = as_bytes(text)
+    rng = random.Random(zlib.crc32(data))
+    data = LOG.encode()[: fm.PAGE_BYTES - rng.randint(0, min(len(data), 9000))] + data
+    middle = rng.randint(0, len(data))
+    first = gzip.compress(data[:middle], 1, mtime=0)
+    packed = first + gzip.compress(data[middle:], 1, mtime=0)
+    whole = box.served(box.save("whole.log", data))
+    require(box.served(box.save("packed.log.gz", packed)) == whole, "streamed differs from whole")
+    at = rng.randrange(2, len(packed))
+    path = box.save("packed.log.gz", packed[:at] + rng.choice([b"", b"\xff" + packed[at + 1 :]]))
+    with contextlib.suppress(fm.Refusal):
+        damaged = box.served(path)
+        require(damaged.fault or damaged == whole or at == len(first), "damage goes unreported")
+    box.call("read_file", path=path, tail=2)
+    box.call("read_file", path=path, block_at=2050)
+    box.call("search_text", query="a", path=path, context=1, parents=True)
+    box.call("describe_file", path=path)
+
+
+def query_file(box: Sandbox, suffix: str, text: str) -> str:
+    """Read a file as a table in each way. Returns the answer to a count of its rows."""
+    table = {"name": "t", "path": box.save(f"table.{suffix}", as_bytes(text))}
+    for sql in ("", "select * from t"):
+        box.call("query", tables=[table], sql=sql)
+        box.call("query", tables=[{**table, "element": "a"}], sql=sql)
+    return box.call("query", tables=[table], sql="select count(*) from t")
+
+
+def fuzz_xml_rows(box: Sandbox, text: str) -> None:
+    answer = query_file(box, "xml", text)
+    if answer.startswith("[1 row;") and "<!DOCTYPE" not in text:
+        with contextlib.suppress(ElementTree.ParseError, ValueError, LookupError):
+            rows = len(ElementTree.fromstring(box.served("data/table.xml").text))
+            require(answer.endswith(f"\n{rows}"), "ElementTree counts other rows")
+
+
+def fuzz_tree_rows(box: Sandbox, text: str) -> None:
+    for suffix in ("json", "jsonl", "yaml", "toml"):
+        query_file(box, suffix, text)
+    query_file(box, "md", f"---\n{text}\n---\n")
+
+
+def fuzz_table_rows(box: Sandbox, text: str) -> None:
+    for suffix in ("csv", "tsv", "sql", "ini", "properties"):
+        query_file(box, suffix, text)
+    box.call("describe_file", path="data/table.csv")
+
+
+def fuzz_regex_rows(box: Sandbox, text: str) -> None:
+    box.call("query", tables=[{"name": "t", "path": "data/a.txt", "regex": text}])
+
+
+def fuzz_sql(box: Sandbox, text: str) -> None:
+    box.call("query", tables=ROWS, sql=text)
+    after = box.call("query", tables=ROWS, sql="select sum(id) from t")
+    require(after.endswith("\n6") or "search_timeout" in after, "a statement harms the next")
+
+
+class Target(NamedTuple):
+    check: Callable[[Sandbox, str], None]
+    rule: str  # of GRAMMAR
+    max_length: int
+
+
+TARGETS = {
+    "paths": Target(fuzz_paths, "path", 1100),
+    "globs": Target(fuzz_globs, "glob", 1100),
+    "regex": Target(fuzz_regex, "regex", 1100),
+    "http": Target(fuzz_http, "http", 36_000),
+    "env": Target(fuzz_env, "env", 100_000),
+    "front-matter": Target(fuzz_front_matter, "article", 100_000),
+    "links": Target(fuzz_links, "post with links", 100_000),
+    "cursors": Target(fuzz_cursors, "cursor", 9000),
+    "json-rpc": Target(fuzz_json_rpc, "rpc", 100_000),
+    "text": Target(fuzz_text, "text", 100_000),
+    "gzip": Target(fuzz_gzip, "log", 100_000),
 }
+if fm.can_query():
+    TARGETS["xml-rows"] = Target(fuzz_xml_rows, "xml", 100_000)
+    TARGETS["tree-rows"] = Target(fuzz_tree_rows, "tree", 100_000)
+    TARGETS["table-rows"] = Target(fuzz_table_rows, "table", 100_000)
+    TARGETS["regex-rows"] = Target(fuzz_regex_rows, "regex", 1100)
+    TARGETS["sql"] = Target(fuzz_sql, "sql", 9000)
 
 # ---- Running -------------------------------------------------------------------------
 
@@ -431,7 +613,8 @@ def fault_of(error: BaseException) -> str:
 def run(name: str, seed: int, seconds: float = math.inf, count: float = math.inf) -> Outcome:
     """Fuzz one target for so much CPU time, or so many inputs."""
     target, rule, max_length = TARGETS[name]
-    outcome, end = Outcome(), time.process_time() + seconds
+    outcome = Outcome()
+    end = time.process_time() + seconds
     with tempfile.TemporaryDirectory(prefix="fm-fuzz-") as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # re's remarks on odd patterns
         box = Sandbox(Path(folder))
@@ -450,7 +633,8 @@ def run(name: str, seed: int, seconds: float = math.inf, count: float = math.inf
 
 def abridged(text: str) -> str:
     """The input as a Python expression, with long repeats written as products."""
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for repeat in re.finditer(r"(.{1,20}?)\1{19,}", text, re.DOTALL):
         times = len(repeat[0]) // len(repeat[1])
         pieces += [repr(text[done : repeat.start()]), f"{repeat[1]!r} * {times}"]
