@@ -644,3 +644,21 @@ def test_a_search_with_no_time_for_parents_still_gives_its_hits(project, monkeyp
     reply = client.call("search_text", query='id="7"', path="data/npcs.xml", parents=True)
     assert reply.lines[1:] == ['23:  <npc id="7">']
     assert "no time to work out parents" in reply.status
+
+
+@pytest.mark.parametrize("grace_s", [0.5, 0.005])
+def test_an_outline_loses_and_shortens_no_entry_in_silence(project, monkeypatch, grace_s):
+    frame = f"\tat {'x' * 900}\n"
+    files = {
+        "a.log": "".join(f"2026-01-01 00:00:00 e{n}\n{frame * (1 + n % 40)}" for n in range(80))
+    }
+
+    def rows(**limits):
+        pages = project(files, **limits).pages("describe_file", path="data/a.log")
+        return [row for page in pages for row in page.lines]
+
+    whole = rows()
+    monkeypatch.setattr(fm, "GRACE_S", grace_s)
+    hurried = rows(search_timeout=NO_TIME)
+    assert len(whole) == len(hurried) == 80
+    assert all(row == wanted or "not reached" in row for row, wanted in zip(hurried, whole))

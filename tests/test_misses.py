@@ -334,3 +334,14 @@ def test_an_outline_has_no_comments(project):
 )
 def test_a_kind_of_file_is_the_same_for_records_as_for_masking(project, name, text, extent):
     assert f"lines {extent} " in project({name: text}).call("read_file", path=name, block_at=2).text
+
+
+def test_a_report_over_the_reply_cap_is_cut_and_not_refused(project):
+    client = project({"a.md": "x\n"}, articles={}, max_reply_bytes=256)
+    result = client.call("check_article", name="a.md")
+    assert "cut to fit max_reply_bytes" in result.status and result.payload.startswith("a.md")
+
+
+def test_a_bad_date_is_noted_where_another_shares_its_line(project):
+    client = project({"a.md": '{"date":"2025-13-45","lastmod":"2025-01-01"}\n'}, articles={})
+    assert "note date" in client.call("check_article", name="a.md").text

@@ -381,3 +381,11 @@ def test_calls_side_by_side_get_their_own_answers(project):
     for thread in threads:
         thread.join()
     assert answers == {number: [str(10 * number)] for number in range(8)}
+
+
+def test_many_columns_may_be_named_where_a_file_has_none_of_them(project):
+    names = [f"n{number}" for number in range(25)]
+    client = project({"a.csv": f"{','.join(names)}\n{'1,' * 24}1\n", "b.csv": "x,y\n1,2\n"})
+    sql = f"select count(*), sum({' + '.join(names)}) from t"
+    result = client.call("query", tables=[{"name": "t", "path": "data/*.csv"}], sql=sql)
+    assert result.lines[1] == "2\t25"

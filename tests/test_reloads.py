@@ -1,5 +1,6 @@
 """Deploys: the config's source is chosen once, keys stop at once, and SIGHUP reloads."""
 
+import hashlib
 import json
 import signal
 
@@ -144,3 +145,9 @@ def test_a_quoted_value_may_end_in_a_backslash(tmp_path):
     write_tree(tmp_path, {".env": 'NAME="C:\\data\\"'})
     write_config(tmp_path / "projects.yaml", {"paths": [data], "name": "${NAME}"})
     assert "name: C:\\data\\\n" in run_cli("--call", "list_projects", cwd=tmp_path).stdout
+
+
+def test_a_digest_that_kept_its_quotes_is_no_key_itself(tmp_path):
+    digest = f'"sha256:{hashlib.sha256(KEY.encode()).hexdigest()}"'
+    with Http(tmp_path, write_tree(tmp_path / "a", {}), env={"FM_API_KEY": digest}) as server:
+        assert opens(server, KEY) and not opens(server, digest)
