@@ -638,11 +638,11 @@ def test_a_search_that_meets_its_deadline_can_be_continued(pair, monkeypatch, in
     client = twins.client if indexed else twins.plain
     whole = client.call("search_text", query="needle", **manner)
 
-    def is_over(clock):  # after a few looks at it, so that the test needs no real time
+    def take_turn(clock):  # after a few looks at it, so that the test needs no real time
         clock.looks = getattr(clock, "looks", 0) + 1
-        return clock.looks > 4
+        return clock.looks <= 4
 
-    monkeypatch.setattr(fm.Clock, "is_over", is_over)
+    monkeypatch.setattr(fm.Clock, "take_turn", take_turn)
     pages = client.pages("search_text", query="needle", **manner)
     assert len(pages) > 3 and all("search_timeout" in page.status for page in pages[:-1])
     assert by_file(pages) == by_file([whole]) != {}

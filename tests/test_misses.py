@@ -309,7 +309,7 @@ def test_describe_takes_a_limit(project):
 
 
 DECORATED = {
-    "a.py": "class A:\n    @cache\n    @route(\n        1,\n    )\n    def f(s):\n        ...\n    x = 1\n",
+    "a.py": "class A:\n  @cache\n  @route(\n    1,\n  )\n  def f(s):\n    ...\n  x = 1\n",
     "A.java": "class A {\n  @Test\n  @Tag(\n    1\n  )\n  void f() {\n  }\n  int x;\n}\n",
 }
 

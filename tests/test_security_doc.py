@@ -63,7 +63,7 @@ def test_the_deny_list_equals_the_code():
 
 def test_the_audit_sample_has_the_fields_of_a_real_line(tmp_path):
     path = tmp_path / "audit.log"
-    fm.AuditLog(str(path), None).record("local", fm.audit_fact("read_file", "p", "a.md", "ok"))
+    fm.AuditLog(str(path), None).append("local", fm.audit_fact("read_file", "p", "a.md", "ok"))
     [sample] = re.findall(r"```json\n(.+)\n```", PAGE)
     fields = [*json.loads(path.read_text())]
     assert [*json.loads(sample)] == fields
