@@ -143,12 +143,12 @@ CORRECTIONS = [
     Added(
         "There are two more tools",
         calls='tools/call {"name": "invented"}',
-        text="(?<=describe_file,) query, compare,",
+        text="(?<=describe_file,)( query,)? compare,",
     ),
     Added(
         "The prompt says what those two are for",
         calls="explore_project",
-        text=r" Use compare for [^.]+\. Count, filter, [^.]+ with query\.",
+        text=r" Use compare for [^.]+\.( Count, filter, [^.]+ with query\.)?",
     ),
     Changed(
         "The text on `project` is shorter, as tools/list repeats it for every tool",

@@ -571,6 +571,7 @@ def test_the_manuals_notes_table_equals_the_code():
     assert list(OPTIONS) == [*RULES, *fm.NOTE_NAMES, "fail_on"]
 
 
+@pytest.mark.skipif(not fm.can_query(), reason="this Python offers no query")
 @pytest.mark.parametrize("page", ["articles.md", "quickstart.zh.md"])
 def test_the_client_entry_and_the_queries_of_a_page_work(tmp_path, page):
     text = (REPO / "docs" / page).read_text(encoding="utf-8")

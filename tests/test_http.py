@@ -9,6 +9,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import time
 
 import pytest
 from clients.sample import FILES, SLOW_SEARCH, noise, serve_sample, tool_request
@@ -186,6 +187,7 @@ def test_idle_strangers_at_the_connection_cap_make_way_for_a_key_holder(tmp_path
         regular = stack.enter_context(Line(server))
         assert regular.rpc("ping") == PONG
         strangers = [stack.enter_context(Line(server)) for _ in range(3)]
+        time.sleep(1.5)  # until each has idled long enough to be ended
         wait_until_served(server)
         assert strangers[0].is_dropped()
         assert regular.rpc("ping") == PONG

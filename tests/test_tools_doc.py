@@ -50,5 +50,7 @@ def without_times(text):
 @pytest.mark.parametrize("example", list(EXAMPLE.finditer(DOC)), ids=lambda found: found[1])
 def test_an_example_shows_the_real_reply(example):
     tool, arguments, reply = example.groups()
+    if tool == "query" and not fm.can_query():
+        pytest.skip("this Python offers no query")
     done = run_cli(REPO / "examples" / "game-data", "--call", tool, arguments)
     assert done.returncode == 0 and without_times(done.stdout) == without_times(reply)
