@@ -100,7 +100,10 @@ def test_commands_print_what_the_page_shows(clone, page):
     assert shown
     for line, output in shown:
         done = shell(line, clone)
-        assert (done.returncode, done.stdout) == (0, output), done.stderr
+        if "--call query" in line and not fm.can_query():
+            assert done.returncode == 2 and "query needs Python 3.11" in done.stderr
+        else:
+            assert (done.returncode, done.stdout) == (0, output), done.stderr
 
 
 @pytest.mark.parametrize("page", QUICK_STARTS, ids=lambda page: page.name)

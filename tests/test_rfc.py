@@ -91,10 +91,10 @@ def test_each_version_that_is_listed_as_supported_works(server, method):
             assert reply["error"]["data"]["supported"] == ["2026-07-28"]
 
 
-def test_completion_for_an_unknown_prompt_is_an_error(server):
+def test_completion_for_an_unknown_prompt_is_empty_as_the_conformance_suite_demands(server):
     ref, argument = {"type": "ref/prompt", "name": "absent"}, {"name": "project", "value": ""}
     reply = server.rpc("completion/complete", {"ref": ref, "argument": argument})
-    assert reply["error"]["code"] == -32602
+    assert reply["result"]["completion"]["values"] == []
 
 
 def test_on_stdio_a_subscription_that_ends_is_cancelled(tmp_path):
