@@ -326,6 +326,20 @@ def test_a_dump_of_several_tables_needs_element(ask):
     assert "Nearest: spawn" in ask("a.sql", DUMP, element="spawns").text
 
 
+@pytest.mark.parametrize("end", ["", "\n", "\n-- done\n"])
+def test_each_insert_of_a_dump_counts(ask, end):
+    text = "\n".join(f"INSERT INTO a VALUES ({n}, 'x');" for n in range(3)) + end
+    assert ask("a.sql", text, "select count(*) from t").lines[1:] == ["3"]
+
+
+def test_a_run_of_choices_ends_where_its_last_whole_choice_does():
+    rng = random.Random(1)
+    for choices in [r"a++b|c", r"ab?c", r"(?<!b)a|bc*+a", r"a(?!b)|b.*?c"]:
+        for _ in range(200):
+            text = "".join(rng.choices("abc", k=8))
+            assert re.match(fm.any_run_of(choices), text)[0] == re.match(f"(?:{choices})*", text)[0]
+
+
 def test_a_dump_is_never_run(ask):
     result = ask("a.sql", "INSERT INTO a (n) VALUES (1); DELETE FROM a; DROP TABLE a;")
     assert records(result) == [{"n": "1"}]
