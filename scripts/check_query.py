@@ -1,12 +1,11 @@
 #!/usr/bin/env python3
 """Compare the rows that query gives with those of independent parsers, on real files.
 
-    python scripts/check_query.py [--mariadb SOCKET] DIR...
+    python scripts/check_query.py DIR...
 
 XML is compared with ElementTree, CSV with csv, JSON with json, and front matter with PyYAML and
-tomllib. With --mariadb, each dump that only creates and fills a table is run in a database called
-check_query on that server, which is dropped first. Each difference is printed, and makes the
-exit status 1. It needs Python 3.11.
+tomllib; check_dumps.py checks SQL dumps. Each difference is printed, and makes the exit status 1.
+It needs Python 3.11.
 """
 
 from __future__ import annotations
@@ -17,11 +16,10 @@ import importlib
 import json
 import math
 import re
-import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -104,23 +102,6 @@ def csv_rows(path: Path) -> list[Cells]:
         return [list(row.items()) for row in csv.DictReader(file)]
 
 
-def dump_rows(path: Path, socket: str) -> list[Cells] | None:
-    """None for a script that does more than create and fill one table."""
-    script = path.read_bytes()
-    tables = re.findall(rb"(?im)^CREATE TABLE (?:IF NOT EXISTS )?`?(\w+)", script)
-    does_more = re.search(rb"(?im)^(UPDATE|DELETE|ALTER)\b|\bSELECT\b", script)
-    if len(tables) != 1 or does_more or not re.search(rb"(?im)^INSERT", script):
-        return None
-    start = b"DROP DATABASE IF EXISTS check_query; CREATE DATABASE check_query; USE check_query;\n"
-    client = ["mariadb", "--no-defaults", f"--socket={socket}", "--default-character-set=utf8mb4"]
-    statements = start + script + b"\n;SELECT * FROM `" + tables[0] + b"`;"
-    output = subprocess.run([*client, "--xml"], input=statements, capture_output=True, check=True)
-    rows = ElementTree.fromstring(output.stdout)
-    generated = re.findall(r"(?im)^\s*`?(\w+)`? .* AUTO_INCREMENT\b(?!=)", script.decode())
-    cells = ([(cell.attrib["name"], cell.text or "") for cell in row] for row in rows)
-    return [[cell for cell in row if cell[0] not in generated] for row in cells]
-
-
 def comparable(value: str) -> str:
     """One spelling for a number, for a list, and for a word and a list of just that word."""
     value = value.strip()
@@ -160,26 +141,16 @@ def served_rows(client: Client, path: str) -> list[Cells] | None:
     return rows
 
 
-def in_one_order(rows: Iterable[Cells], names: set[str]) -> list[Cells]:
-    """A database gives rows in the order of its key, and fills in the columns left out."""
-    kept = (sorted(cell for cell in row if cell[0] in names) for row in rows)
-    return sorted(kept, key=lambda row: [comparable(value) for _, value in row])
-
-
-def check_file(client: Client, root: Path, path: Path, socket: str, tally: Counter[str]) -> None:
+def check_file(client: Client, root: Path, path: Path, tally: Counter[str]) -> None:
     readers = {".xml": xml_rows, ".json": json_rows, ".csv": csv_rows, ".md": front_matter_rows}
+    if path.suffix not in readers:
+        return
     expected = None
     try:
-        if path.suffix in readers:
-            expected = readers[path.suffix](path)
-        elif not (path.suffix == ".sql" and socket and (expected := dump_rows(path, socket))):
-            return
+        expected = readers[path.suffix](path)
     except (ValueError, SyntaxError, yaml.YAMLError):
         tally["files that the other parser refuses"] += 1
     given = served_rows(client, f"data/{path.relative_to(root).as_posix()}")
-    if path.suffix == ".sql" and expected and given:
-        names = {name for name, _ in given[0]} & {name for name, _ in expected[0]}
-        expected, given = in_one_order(expected, names), in_one_order(given, names)
     tally[f"{path.suffix} files"] += 1
     tally[f"{path.suffix} rows"] += len(given or ())
     if expected is None or given is None or len(expected) != len(given):
@@ -198,7 +169,6 @@ def check_file(client: Client, root: Path, path: Path, socket: str, tally: Count
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    parser.add_argument("--mariadb", default="", metavar="SOCKET")
     options = parser.parse_args()
     tally = Counter({"differences": 0})
     for root in map(Path.resolve, options.folders):
@@ -208,7 +178,7 @@ def main() -> int:
             config = write_config(Path(scratch) / "projects.yaml", project)
             with Stdio(Path(scratch), "--config", config) as client:
                 for path in sorted(root.rglob("*.*")):
-                    check_file(client, root, path, options.mariadb, tally)
+                    check_file(client, root, path, tally)
     print(", ".join(f"{name}: {count}" for name, count in tally.items()))
     return 1 if tally["differences"] else 0
 
