@@ -36,3 +36,14 @@ def project(tmp_path):
     yield make
     for client in clients:
         client.close()
+
+
+@pytest.fixture
+def ask(project):
+    """ask(file name, content, sql, **table): the result for a table t of that one file."""
+
+    def run(name, content, sql="select * from t", **table):
+        tables = [{"name": "t", "path": f"data/{name}", **table}]
+        return project({name: content}).call("query", tables=tables, sql=sql)
+
+    return run

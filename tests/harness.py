@@ -31,6 +31,7 @@ __all__ = [
     "Stdio",
     "clean_env",
     "command",
+    "records",
     "request",
     "run_cli",
     "wait_for",
@@ -50,6 +51,13 @@ def write_tree(root, files):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
     return root
+
+
+def records(result):
+    """The rows as dicts, without NULLs and the columns that every row has."""
+    assert not result.is_error, result.text
+    names, *rows = (line.split("\t") for line in result.text.split("\n")[1:])
+    return [{n: v for n, v in zip(names, row) if v and not n.startswith("_")} for row in rows]
 
 
 class Local(Client):

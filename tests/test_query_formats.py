@@ -8,28 +8,11 @@ import random
 import re
 
 import pytest
+from harness import records
 
 import filemanager_mcp as fm
 
 pytestmark = pytest.mark.skipif(not fm.can_query(), reason="this Python offers no query")
-
-
-@pytest.fixture
-def ask(project):
-    """ask(file name, content, sql, **table): the result for a table t of that one file."""
-
-    def run(name, content, sql="select * from t", **table):
-        tables = [{"name": "t", "path": f"data/{name}", **table}]
-        return project({name: content}).call("query", tables=tables, sql=sql)
-
-    return run
-
-
-def records(result):
-    """The rows as dicts, without NULLs and the columns that every row has."""
-    assert not result.is_error, result.text
-    names, *rows = (line.split("\t") for line in result.text.split("\n")[1:])
-    return [{n: v for n, v in zip(names, row) if v and not n.startswith("_")} for row in rows]
 
 
 # ---- XML -----------------------------------------------------------------------------
@@ -200,7 +183,7 @@ def test_each_markdown_file_is_a_row_of_its_front_matter(project):
         ("a.sql", "INSERT INTO t VALUES\n(1, 'x);\n", 2, "never closed"),
         ("a.sql", "INSERT INTO t VALUES (1)\n(2);\n", 2, "lacks a comma"),
         ("a.sql", "INSERT INTO t (a, b) VALUES\n(1);\n", 2, "1 values for 2 columns"),
-        ("a.sql", "\nCOPY t (a) FROM stdin;\n1\n\\.\n", 2, "--inserts"),
+        ("a.sql", "\nCOPY t (a) FROM stdin;\n1\t2\n\\.\n", 3, "2 values for 1 columns"),
     ],
 )
 def test_a_file_that_cannot_be_parsed_is_named_with_its_line(ask, name, text, line, cause):
@@ -298,57 +281,7 @@ def test_describe_file_gives_the_columns_and_rows_of_a_csv(project):
     assert "2 columns: id, level; 2 rows" in result.status
 
 
-# ---- Dumps and settings --------------------------------------------------------------
-
-DUMP = r"""/*!40101 SET NAMES utf8 */;
-CREATE TABLE IF NOT EXISTS `db`.`spawn` (
-  `id` int(9) NOT NULL, `key` decimal(5,2) DEFAULT '0', note text, PRIMARY KEY (`id`)
-);
-INSERT INTO `spawn` VALUES
--- it's a comment; (9, 9, 9),
-(1, -2.5, 'it''s \'a\';\n'), # another
-(2, NULL, "b\\"); INSERT IGNORE INTO spawn (note, id) VALUE (NOW(), 3);
-DELIMITER ;;
-CREATE TRIGGER x AFTER INSERT ON spawn BEGIN SET @a = 1; INSERT INTO spawn VALUES (7,7,7); END;;
-DELIMITER ;
-REPLACE INTO other VALUES (4, '');
-"""
-
-
-def test_a_dump_gives_the_inserted_rows_of_one_table(ask):
-    result = ask("a.sql", DUMP, "select id, key, note, _line from t", element="spawn")
-    assert result.lines[1:] == ["1\t-2.5\tit's 'a';\\n\t7", "2\t\tb\\\t8", "3\t\tNOW()\t8"]
-    assert ask("a.sql", DUMP, "select c1, c2 = '' from t", element="other").lines[1:] == ["4\t1"]
-
-
-def test_a_dump_of_several_tables_needs_element(ask):
-    assert "give one as element: spawn, other" in ask("a.sql", DUMP).status
-    assert "Nearest: spawn" in ask("a.sql", DUMP, element="spawns").text
-
-
-@pytest.mark.parametrize("end", ["", "\n", "\n-- done\n"])
-def test_each_insert_of_a_dump_counts(ask, end):
-    text = "\n".join(f"INSERT INTO a VALUES ({n}, 'x');" for n in range(3)) + end
-    assert ask("a.sql", text, "select count(*) from t").lines[1:] == ["3"]
-
-
-def test_a_run_of_choices_ends_where_its_last_whole_choice_does():
-    rng = random.Random(1)
-    for choices in [r"a++b|c", r"ab?c", r"(?<!b)a|bc*+a", r"a(?!b)|b.*?c"]:
-        for _ in range(200):
-            text = "".join(rng.choices("abc", k=8))
-            assert re.match(fm.any_run_of(choices), text)[0] == re.match(f"(?:{choices})*", text)[0]
-
-
-def test_a_dump_is_never_run(ask):
-    result = ask("a.sql", "INSERT INTO a (n) VALUES (1); DELETE FROM a; DROP TABLE a;")
-    assert records(result) == [{"n": "1"}]
-    assert "UPDATE and DELETE are not applied" in result.status
-
-
-def test_a_backslash_is_plain_in_a_standard_dump(ask):
-    text = "PRAGMA foreign_keys=OFF;\nINSERT INTO \"a\"(n, m) VALUES('C:\\new\\', 1);"
-    assert records(ask("a.sql", text)) == [{"n": "C:\\new\\", "m": "1"}]
+# ---- Settings ------------------------------------------------------------------------
 
 
 def test_properties_are_read_as_java_reads_them(ask):
