@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from mcp_client import (
     KEY,
     MODULE,
-    RELEASE,
+    RELEASES,
     Client,
     Http,
     Json,
@@ -44,6 +44,7 @@ LOOPBACK = "127.0.0.1"
 ROOT = "data"  # every served folder goes by this name
 OTHER_KEY = "other-key-0123456789abcdef"
 REVISION = "2025-06-18"
+RELEASE = RELEASES[0]  # the one that the published figures stand beside
 
 
 def http_headers(key: str = KEY) -> dict[str, str]:
@@ -149,7 +150,7 @@ def scratch() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def released_module() -> Iterator[Path]:
-    source = released_file(MODULE.name)
+    source = released_file(RELEASE, MODULE.name)
     if source is None:
         raise BenchError(f"it needs git, and a clone whose history holds commit {RELEASE}")
     with scratch() as folder:

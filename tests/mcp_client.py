@@ -26,16 +26,16 @@ AnyProcess = TypeVar("AnyProcess", bound="Process")
 
 REPO = Path(__file__).resolve().parent.parent
 MODULE = REPO / "filemanager_mcp.py"
-RELEASE = "dd84115"  # the commit of version 1.0.0
+RELEASES = ("dd84115", "2628a4a")  # the commits of versions 1.0.0 and 1.1.0
 KEY = "test-key-0123456789abcdef"
 OWN_VARIABLE = re.compile(r"FM_\w+|ARTICLES_\w+|PORT|PROJECTS_CONFIG")
 MAX_PAGES = 5000
 
 
-def released_file(name: str) -> bytes | None:
-    """A file as it was at RELEASE, or None if git or that commit is not here."""
+def released_file(release: str, name: str) -> bytes | None:
+    """A file as it was in a release, or None if git or that commit is not here."""
     try:
-        done = subprocess.run(["git", "show", f"{RELEASE}:{name}"], cwd=REPO, capture_output=True)
+        done = subprocess.run(["git", "show", f"{release}:{name}"], cwd=REPO, capture_output=True)
     except FileNotFoundError:
         return None
     return done.stdout if done.returncode == 0 else None

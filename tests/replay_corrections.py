@@ -1,37 +1,14 @@
-"""Every way in which today's answers may differ from the last release's, each with its reason.
+"""Every way in which today's answers may differ from a release's, each with its reason.
 
-Every field but the reason is a regex. `calls` is searched for in a call's label, such as
-`scan: read_file {"project": "game", "path": "data/text/lines.txt"}`. They apply in order.
+A correction goes in the list of the last release that gave the old answer. It then holds for the
+earlier ones too. Every field but the reason is a regex. `calls` is searched for in a call's label,
+such as `scan: read_file {"project": "game", "path": "data/text/lines.txt"}`.
 """
 
 import re
 from typing import NamedTuple
 
-
-class Added(NamedTuple):
-    """Today's answer may hold this text too. All the rest must be equal."""
-
-    reason: str
-    calls: str
-    text: str
-
-    def apply(self, asked, before, after):
-        if re.search(self.calls, asked):
-            after = re.sub(self.text, "", after, flags=re.MULTILINE)
-        return before, after
-
-
-class Dropped(NamedTuple):
-    """Today's answer lacks this text. All the rest must be equal."""
-
-    reason: str
-    calls: str
-    text: str
-
-    def apply(self, asked, before, after):
-        if re.search(self.calls, asked):
-            before = re.sub(self.text, "", before, flags=re.MULTILINE)
-        return before, after
+from mcp_client import RELEASES
 
 
 class Changed(NamedTuple):
@@ -50,7 +27,27 @@ class Changed(NamedTuple):
         return (rest_before, rest_after) if removed and added else (before, after)
 
 
-CORRECTIONS = [
+def Added(reason, calls, text):
+    """Today's answer may hold this text too."""
+    return Changed(reason, calls, was="", now=text)
+
+
+def Dropped(reason, calls, text):
+    """Today's answer lacks this text."""
+    return Changed(reason, calls, was=text, now="")
+
+
+def corrections_for(release):
+    """In the order in which they apply: the newest list first, as each undoes one release."""
+    since = RELEASES[RELEASES.index(release) :]
+    return [correction for later in reversed(since) for correction in CORRECTIONS[later]]
+
+
+CORRECTIONS = {}
+
+CORRECTIONS["2628a4a"] = []
+
+CORRECTIONS["dd84115"] = [
     # ---- Searching
     Added(
         "An answer that a limit kept from some files says so first",

@@ -1,5 +1,6 @@
 """What test_replay.py replays: a tree with its config, and the requests made of it."""
 
+import gzip
 import os
 import random
 from typing import NamedTuple
@@ -114,6 +115,15 @@ POSTS = {
     ),
     **{f"posts/old/{n:02}.md": f"---\ntitle: Old post number {n}\n---\n" for n in range(40)},
 }
+# What each release's example config is pointed at.
+EXAMPLE_NAMES = [
+    *("npcs/a.xml", "a.htm", "a.html", "a.csv", "a.yaml", "a.properties", "UPPER.XML"),
+    *("a.txt", "a.json", "a.ini", "a.tsv", "a.yml", "Makefile", "a.xml.bak", "a.csv.1"),
+    *(".env", ".git/a.xml", "server.key", "secrets/a.xml", "backup/a.log.1", "secrets/a.log"),
+    *("a.log", "a.log.1", "a.log.old", "a.log.2026-12-24", "a.log.2.gz", "a.log-20261224.gz"),
+    *("a.log.zip", "a.log.sql", "a.out", "a.out.1", "a.jsonl", "a.jsonl.gz", "access_log"),
+    *("a.sql", "a.sql.gz", "a.log.sql.gz", "backup/a.sql.gz", "a.xml.gz", "a.csv.gz"),
+]
 FIRST_MTIME = 1_700_000_000
 
 
@@ -133,16 +143,23 @@ def generated_files():
     return files
 
 
+def set_times(folder):
+    for number, path in enumerate(sorted(folder.rglob("*"))):
+        modified = FIRST_MTIME + number * 37 % 101
+        os.utime(path, (modified, modified))
+
+
 def write_replay_tree(base):
-    """Write three roots and a projects.yaml, whose path is returned."""
+    """Write four roots and a projects.yaml, whose path is returned."""
     fixed = {**SOURCE, **ODD_TEXT, **SECRETS, **HIDDEN_OR_IGNORED, "links/": "", "vacant/": ""}
     data = write_tree(base / "data", {**fixed, **generated_files()})
     extra = write_tree(base / "more", {"a.txt": "wolf\n", "deep/er/est/b.txt": "wolf\n"})
     blog = write_tree(base / "blog", POSTS)
     write_tree(base, {"outside.txt": "hidden wolf\n"})
-    for number, path in enumerate(sorted(base.rglob("*"))):
-        modified = FIRST_MTIME + number * 37 % 101
-        os.utime(path, (modified, modified))
+    set_times(base)
+    packed = gzip.compress(b"text\n")
+    examples = {name: packed if name.endswith(".gz") else "text\n" for name in EXAMPLE_NAMES}
+    write_tree(base / "example", examples)
     for name, target in LINKS.items():
         (data / name).symlink_to(target)
     usual = {
