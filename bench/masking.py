@@ -1,4 +1,4 @@
-"""The CPU time to find a text's secrets: at ten times the size, and beside the last release."""
+"""The CPU time to find a text's secrets, at one size and at ten times that."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from types import ModuleType
 
 from measure import Cost, in_turns
 from report import Table, ms, times
-from servers import MODULE, released_module
+from servers import MODULE
 
 SMALL_CHARS = 50_000
-SAMPLE_FILES = 3000
 # What a text repeats, and its syntax: first everyday rows, then runs that are made to be slow.
 UNITS = (
     ('{"token":"w123"},\n', "json"),
@@ -68,38 +67,5 @@ def growth(today: ModuleType, runs: int) -> Table:
     return table
 
 
-def sample_of(folder: Path) -> list[tuple[str, str]]:
-    """The names and texts of files from all over a tree."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    chosen = paths[:: max(1, len(paths) // SAMPLE_FILES)]
-    return [(path.name, path.read_text(encoding="utf-8", errors="replace")) for path in chosen]
-
-
-def beside_release(today: ModuleType, release: ModuleType, folder: Path, runs: int) -> list[Cost]:
-    files = sample_of(folder)
-
-    def mask_today() -> None:
-        for name, text in files:
-            count_secrets(today, text, today.kind_of(name).secrets)
-
-    def mask_as_released() -> None:
-        for name, text in files:
-            release.mask(text, release.settings_syntaxes(name, name))
-
-    return in_turns(runs, lambda: cost_of(mask_today), lambda: cost_of(mask_as_released))
-
-
 def run(options: Namespace) -> Iterator[Table]:
-    today = load(MODULE, "today")
-    yield growth(today, options.runs)
-    corpora = [name for name in ("datapack", "linux") if getattr(options, name)]
-    if not corpora:
-        return
-    table = Table("Masking beside the last release", ("Files", "Today", "Release", "Ratio"))
-    with released_module() as path:
-        release = load(path, "last_release")
-    for name in corpora:
-        ours, theirs = beside_release(today, release, getattr(options, name), options.runs)
-        table.add(name, ms(ours.cpu), ms(theirs.cpu), times(ours.cpu / theirs.cpu))
-    table.notes.append(f"CPU time for about {SAMPLE_FILES:,} files of each tree, held in memory.")
-    yield table
+    yield growth(load(MODULE, "today"), options.runs)

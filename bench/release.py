@@ -44,8 +44,7 @@ def costs_of(
 
     ways = [functools.partial(cost_on, side) for side in sides]
     costs = in_turns(runs, *ways, enough_s=enough_s)
-    if not query.joins_yo():  # the release took е and ё for two letters
-        table.check(len(answers) == 1, f"the hits of `{query.text}` differ from the release's")
+    table.check(len(answers) == 1, f"the hits of `{query.text}` differ from the release's")
     return costs
 
 

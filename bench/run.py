@@ -37,6 +37,7 @@ PARTS = {
     "release": Needs(any_option=ANY_CORPUS),
     "regexes": Needs(any_option=("datapack", "prose"), programs=("rg",)),
     "query": Needs(("datapack",), programs=("xmlstarlet",)),
+    "loading": Needs(("datapack",)),
     "logs": Needs(programs=("rg",)),
     "masking": Needs(),
     "replies": Needs(("reference", "datapack"), programs=("node",)),

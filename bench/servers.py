@@ -44,7 +44,7 @@ LOOPBACK = "127.0.0.1"
 ROOT = "data"  # every served folder goes by this name
 OTHER_KEY = "other-key-0123456789abcdef"
 REVISION = "2025-06-18"
-RELEASE = RELEASES[0]  # the one that the published figures stand beside
+RELEASE = RELEASES[-1]
 
 
 def http_headers(key: str = KEY) -> dict[str, str]:

@@ -1,9 +1,14 @@
 """MariaDB, PostgreSQL and SQLite dump the seeded tables with their own tools."""
 
+import gzip
+import json
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
+from mcp_client import REPO, clean_env, command
 
 import filemanager_mcp as fm
 from round_trip.tables import CELLS, Table, differences, seeded, served
@@ -154,13 +159,14 @@ def test_mariadb_dump_of_two_databases(server, filled_mariadb):
     assert_gives_back(server, dump, [*TABLES, *BOTH_T])
 
 
-@pytest.mark.parametrize("options", ["", "--hex-blob"])
-def test_mariadb_dump_of_bits_that_are_not_utf8(server, mariadb, options):
-    """Without --hex-blob they are raw bytes, which must not change how the text is decoded."""
+def test_mariadb_dump_of_bits_that_are_not_utf8(server, mariadb):
+    """Without --hex-blob they are raw bytes, which no served text can hold."""
     rows = [(1, 200, "Привет, мир"), (2, 0xFFFF, "数据库"), (3, 0xD0AF, "🙂")]
     table = Table("flags", {"id": "id", "mask": "bits", "note": "text"}, rows)
     mariadb.execute(f"CREATE OR REPLACE DATABASE high; USE high; {mariadb_filling([table])}")
-    assert_gives_back(server, mariadb.dump(*options.split(), "high"), [table])
+    assert_gives_back(server, mariadb.dump("--hex-blob", "high"), [table])
+    with pytest.raises(AssertionError, match=r"INCOMPLETE.*--hex-blob"):
+        assert_gives_back(server, mariadb.dump("high"), [table])
 
 
 @pytest.mark.parametrize("options", ["", "--inserts", "--column-inserts"])
@@ -177,3 +183,18 @@ def test_sqlite3_dump(server, filled_sqlite):
     dump = filled_sqlite.dump()
     assert b"in a trigger" in dump
     assert_gives_back(server, dump, [*TABLES, T])
+
+
+@pytest.mark.parametrize(("extensions", "answer"), [(".sql.gz", "\n300"), ("*", "add .sql.gz")])
+def test_a_real_client_gets_its_answer_from_a_packed_dump_in_one_call(
+    tmp_path, filled_postgresql, extensions, answer
+):
+    (tmp_path / "night.sql.gz").write_bytes(gzip.compress(filled_postgresql.dump()))
+    tables = [{"name": "t", "path": "night.sql.gz", "element": "a_text"}]
+    call = {"name": "query", "arguments": {"tables": tables, "sql": "select count(*) from t"}}
+    server = command("--stdio", tmp_path, "--ext", extensions)
+    plan = {"mode": "auto", "command": server, "steps": [("tools/call", call)]}
+    client = [sys.executable, REPO / "tests/clients/python_client.py"]
+    output = subprocess.check_output(client, input=json.dumps(plan).encode(), env=clean_env())
+    [outcome] = json.loads(output)["outcomes"]
+    assert answer in outcome["result"]["content"][0]["text"]
