@@ -96,7 +96,7 @@ def scanned_blocks(text: str, start: int = 0, is_mdx: bool = False) -> Facts:
     return {
         "fences": [(block.line, block.closed) for block in blocks if block.kind == "fence"],
         "tables": [block.line for block in blocks if block.kind == "table"],
-        "links": Counter(link.target for link in fm.Links(markdown, clock).found),
+        "links": Counter(link.target for link in fm.links_in(markdown, clock)),
     }
 
 

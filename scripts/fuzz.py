@@ -448,7 +448,7 @@ def fuzz_links(box: Sandbox, text: str) -> None:
     body = as_decoded(text)
     clock = fm.Clock(DEADLINE_S)
     with contextlib.suppress(fm.Timeout):
-        links = fm.Links(fm.Markdown(body, 0, clock), clock).found
+        links = fm.links_in(fm.Markdown(body, 0, clock), clock)
         require(all(1 <= link.line <= fm.count_lines(body) for link in links), "a link's line")
     for name in ("linking.md", "linking.mdx"):
         box.call("check_article", name=box.save(name, as_bytes(text)))
@@ -461,10 +461,13 @@ def fuzz_cursors(box: Sandbox, text: str) -> None:
     def cursor_for(tool: str) -> str:
         if not found:
             return f"0000:{text}"
-        numbers = [int(number) for number in found[1].split(":")[:-1]]
+        numbers = [0] * 7 + [int(number) for number in found[1].split(":")[:-1]]
         parts = tuple(found[2].split("/")) if found[2] else ()
         with fm.Call(box.caller, box.caller.profile("p"), tool) as call:
-            return call.write_cursor(fm.filled(fm.HitCursor(), numbers, parts))  # the longest kind
+            longest = fm.HitCursor(
+                fm.LogMark(*numbers[-7:-3]), numbers[-3], numbers[-2], numbers[-1]
+            )
+            return call.write_cursor(longest._replace(parts=parts))
 
     for tool, arguments in PAGED_CALLS:
         box.call(tool, cursor=cursor_for(tool), **arguments)

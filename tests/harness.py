@@ -35,6 +35,7 @@ __all__ = [
     "request",
     "run_cli",
     "wait_for",
+    "wait_idle",
     "write_config",
     "write_tree",
 ]
@@ -58,6 +59,16 @@ def records(result):
     assert not result.is_error, result.text
     names, *rows = (line.split("\t") for line in result.text.split("\n")[1:])
     return [{n: v for n, v in zip(names, row) if v and not n.startswith("_")} for row in rows]
+
+
+def is_idle(index):
+    """Whether its worker has no listing or signing in hand or due."""
+    with index._lock:
+        return {index._job, index._due_job()} <= {None, index._rest, index._sweep}
+
+
+def wait_idle(index):
+    return wait_for(lambda: is_idle(index))
 
 
 class Local(Client):

@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from harness import Local, wait_for, write_config, write_tree
+from harness import Local, wait_for, wait_idle, write_config, write_tree
 
 import filemanager_mcp as fm
 
@@ -65,7 +65,7 @@ class Pair:
 
         def is_idle():
             self.client.call("search_text", project=self.id, query="warming up")
-            return self.selections[-1] is not None and self.index.wait_idle(30)
+            return self.selections[-1] is not None and wait_idle(self.index)
 
         wait_for(is_idle)
         return self
@@ -78,7 +78,7 @@ class Pair:
 
     @property
     def fault(self):
-        return self.index.stats().watch_fault
+        return self.index._catalog.watch_fault
 
 
 def need_inotify(pair):
@@ -511,7 +511,7 @@ def test_a_small_tree_gets_no_index(project):
     twins = Pair(project(FILLER, indexing=True))
     for _ in range(2):
         assert twins.holders("number 29") == ["data/filler/29.txt"]
-        assert twins.index.wait_idle(30)
+        assert wait_idle(twins.index)
     assert twins.selections == [None, None] and twins.index.memory == 0
 
 
@@ -519,9 +519,9 @@ def test_nothing_is_built_before_it_is_needed(pair):
     twins = pair({})
     twins.same("list_directory", depth=3)
     twins.same("read_file", path="data/filler/00.txt")
-    assert twins.index.wait_idle(30) and twins.index.memory == 0
+    assert wait_idle(twins.index) and twins.index.memory == 0
     twins.same("find_files", pattern="07")
-    assert twins.index.wait_idle(30)
+    assert wait_idle(twins.index)
     assert twins.same("find_files", pattern="07") == ["data/filler/07.txt"] and twins.narrowed
     assert twins.index.memory == len(FILLER) * fm.Catalog.BYTES_PER_FILE  # names, and no text
     assert twins.settle().index.memory > len(FILLER) * fm.Catalog.BYTES_PER_FILE
@@ -550,7 +550,7 @@ def test_files_past_the_memory_ceiling_are_left_to_the_plain_scan(pair, monkeypa
 def test_an_edit_at_the_memory_ceiling_keeps_the_index(pair, monkeypatch):
     monkeypatch.setenv("FM_MAX_INDEX_MEMORY", "30000")
     twins = pair({f"t{n}.txt": f"{n**900:x}\n" for n in range(2, 40)}).settle()
-    assert twins.index.stats().waiting
+    assert twins.index._catalog.waiting
     (twins.root / "t2.txt").write_text("a needle")
     assert twins.holders("needle") == ["data/t2.txt"] and twins.selections[-1]
 
@@ -562,7 +562,7 @@ def test_links_that_open_paths_without_end_get_no_index(pair, monkeypatch):
     for n, name in itertools.product(range(30), "ab"):
         (twins.root / f"d{n}" / name).symlink_to(f"../d{n + 1}")
     assert "stopped at search_timeout" in twins.client.call("find_files", pattern="x").status
-    assert twins.index.wait_idle(30) and twins.index.memory == 0
+    assert wait_idle(twins.index) and twins.index.memory == 0
 
 
 @linux_only
@@ -582,7 +582,7 @@ def test_a_catalog_that_cannot_catch_up_is_listed_anew_and_not_used_meanwhile(pa
     with monkeypatch.context() as patch:
         patch.setattr(fm.Catalog, "refresh", lambda *_: False)
         assert twins.holders("needle") == ["data/a.txt"] and twins.selections[-1] is None
-    assert twins.index.wait_idle(30) and twins.index.stats().state is fm.IndexState.CURRENT
+    assert wait_idle(twins.index) and twins.index._state is fm.IndexState.CURRENT
     assert twins.holders("needle") == ["data/a.txt"] and twins.narrowed
 
 
@@ -590,7 +590,7 @@ def test_a_ceiling_too_low_for_the_names_keeps_nothing(pair, monkeypatch):
     monkeypatch.setenv("FM_MAX_INDEX_MEMORY", "2000")
     twins = pair({"a.txt": "needle"})
     for _ in range(2):
-        assert twins.holders("needle") == ["data/a.txt"] and twins.index.wait_idle(30)
+        assert twins.holders("needle") == ["data/a.txt"] and wait_idle(twins.index)
     assert twins.selections == [None, None] and twins.index.memory == 0
 
 
@@ -615,7 +615,7 @@ def test_new_files_come_in_path_order_before_and_after_compaction(pair):
         write_tree(twins.root, {f"{name}.txt": "needle" for name in names})
         found = twins.settle().holders("needle", limit=2)
         assert found == sorted(f"data/{path.name}" for path in twins.root.glob("?.txt"))
-        is_tidy = not twins.index.stats().untidy_chunks
+        is_tidy = all(band.in_order == len(band.owners) for band in twins.index._bands)
         assert is_tidy == is_compacted and twins.selections[-1] is not None
 
 

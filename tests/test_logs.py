@@ -7,7 +7,7 @@ import tracemalloc
 import zlib
 
 import pytest
-from harness import run_cli, write_config, write_tree
+from harness import run_cli, wait_idle, write_config, write_tree
 
 import filemanager_mcp as fm
 
@@ -508,7 +508,7 @@ def test_a_growing_log_is_not_indexed_again_and_again(project, monkeypatch):
         with (client.root / "x.log").open("ab") as file:
             file.write(f"appended {number}\n".encode())
         assert files_with(client, f"appended {number}") == {"x.log"}
-        assert index.wait_idle(30)
+        assert wait_idle(index)
     assert signed == ["control"]
 
 

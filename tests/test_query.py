@@ -361,7 +361,7 @@ def test_a_change_shows_in_the_next_answer_and_reloads_only_its_file(project, op
 
 def test_a_second_edit_that_leaves_the_stamp_is_seen(project, monkeypatch):
     monkeypatch.setattr(fm, "stamp_of", lambda *_: 1)
-    monkeypatch.setattr(fm, "STAMP_SETTLES_S", 600)
+    monkeypatch.setattr(fm, "SETTLE_S", 600)
     client = project({"a.xml": npcs(1)})
     assert values(client, "select id from t") == ["1"]
     (client.root / "a.xml").write_text(npcs(2))

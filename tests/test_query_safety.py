@@ -249,11 +249,10 @@ def test_neither_a_statement_nor_a_table_passes_the_memory_limit(tmp_path):
 
 
 def test_the_cache_drops_the_longest_unused_first():
-    shelf = fm.Shelf()
+    cache = fm.LruCache(20)
     for key in "abca":
-        shelf.put(key, key, 10)
-    shelf.trim(20)
-    assert [shelf.take(key) for key in "abc"] == ["a", None, "c"]
+        cache.put(key, key, 10)
+    assert [cache.take(key) for key in "abc"] == ["a", None, "c"]
 
 
 LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))
@@ -268,7 +267,7 @@ LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))
         ("a.json", "[" * 150 + "]" * 150, "levels deep"),
         ("a.json", "[" * 50_000 + "]" * 50_000, "levels deep"),
         ("a.yaml", "[" * 5000 + "]" * 5000, "levels deep"),
-        ("a.toml", "a" + ".a" * 5000 + " = 1", "too deep"),
+        ("a.toml", "a" + ".a" * 5000 + " = 1", "levels deep"),
         ("a.json", json.dumps(dict.fromkeys(map(str, range(6000)))), "over 5000 columns"),
         ("a.json", "[" + "[]," * 2_000_000 + "0]", "FM_MAX_QUERY_MEMORY"),
         (
