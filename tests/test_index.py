@@ -622,7 +622,7 @@ def test_new_files_come_in_path_order_before_and_after_compaction(pair):
 def test_a_running_search_keeps_files_that_a_later_one_finds_changed(pair):
     twins = pair({f"{name}.txt": "needle" for name in "abcdefghij"}).settle()
     clock = fm.Clock(10)
-    matcher = fm.Matcher("needle", False, True, False, clock)
+    matcher = fm.matcher_for("needle", False, True, False, clock)
     running = iter(fm.Index.select(twins.index, (), (), matcher).candidates)
     assert next(running)[0].parts == ("data", "a.txt")
     write_tree(twins.root, {f"{name}.txt": "needle, edited" for name in "cdefghij"})

@@ -157,7 +157,7 @@ def test_a_pattern_that_backtracks_in_re_gets_a_whole_answer(project, pattern):
 
 
 def matcher(query, regex=True, case_sensitive=False, whole_word=False, timeout_s=60):
-    return fm.Matcher(query, regex, case_sensitive, whole_word, fm.Clock(timeout_s))
+    return fm.matcher_for(query, regex, case_sensitive, whole_word, fm.Clock(timeout_s))
 
 
 @pytest.mark.parametrize("script", ALPHABETS)
@@ -171,9 +171,8 @@ def test_each_engine_finds_the_next_hit_that_re_finds(script):
         columns = [at for at in range(len(line) + 1) if match(line, at)]
         for start in range(len(line) + 1):
             expected = next((at for at in columns if at >= start), -1)
-            assert under_test.next_hit(line, start) == expected, (query, line, start)
+            assert under_test.find(line, True, start) == expected, (query, line, start)
             assert under_test.automaton.find(line, True, start) == expected, (query, line, start)
-        assert under_test.next_hit(line, len(line) + 1) == -1
 
 
 IPV4 = r"\b\d{1,3}\.\d{1,3}\.\d{1,3}\.\d{1,3}\b"

@@ -120,9 +120,9 @@ def test_escaping_moves_hits_and_changes_nothing_else(script):
         under_test = matcher(query, False, rng.random() < 0.3, rng.random() < 0.3)
         pieces = partly_escaped(rng, line)
         for start in (0, rng.randrange(len(line))):
-            column = under_test.next_hit(line, start)
+            column = under_test.find(line, True, start)
             expected = len("".join(pieces[:column])) if column >= 0 else -1
-            found = under_test.next_hit("".join(pieces), len("".join(pieces[:start])))
+            found = under_test.find("".join(pieces), True, len("".join(pieces[:start])))
             assert found == expected or "\u0308" in query, (query, line, pieces)
             hits += column >= 0
     assert hits > 80
