@@ -275,3 +275,18 @@ def test_refusals_name_their_cause(project, pattern, named):
     result = client.call("search_text", query=pattern, regex=True)
     assert result.is_error and named in result.text
     assert client.call("search_text", query="a.", regex=True).lines == ["data/a.txt", "1:ab"]
+
+
+@pytest.mark.skipif(not NEW_IN_3_11, reason="only query uses it")
+@pytest.mark.parametrize("paths", [[1], [1, 1e99], [1e99, 1]], ids=["search", "match", "backtrack"])
+def test_each_way_to_get_groups_gives_those_of_re(monkeypatch, paths):
+    monkeypatch.setattr(fm.BoundedRegex, "_paths", lambda *_: paths)
+    rng = random.Random(1)
+    patterns = [r"(\S?)*", "(a*)*b", "(|a)+", "(a|)*?b", "^(a)|b", "(?:(a)|(b))*", "(a??)(b*)"]
+    patterns += [random_regex(rng, "ab ") for _ in range(400)]
+    for pattern in patterns:
+        if not fm.RARE_FLAGS.search(pattern):
+            under_test = fm.BoundedRegex(pattern, fm.Clock(60))
+            for line in (random_text(rng, "ab ", 1, 8) for _ in range(6)):
+                found = [(m[0], *m.groups()) for m in re.finditer(pattern, line) if m[0]]
+                assert [*map(tuple, under_test.matches(line))] == found, (pattern, line)
