@@ -465,7 +465,7 @@ def fuzz_cursors(box: Sandbox, text: str) -> None:
         parts = tuple(found[2].split("/")) if found[2] else ()
         with fm.Call(box.caller, box.caller.profile("p"), tool) as call:
             longest = fm.HitCursor(
-                fm.LogMark(*numbers[-7:-3]), numbers[-3], numbers[-2], numbers[-1]
+                fm.LogCheckpoint(*numbers[-7:-3]), numbers[-3], numbers[-2], numbers[-1]
             )
             return call.write_cursor(longest._replace(parts=parts))
 
@@ -497,7 +497,7 @@ def fuzz_gzip(box: Sandbox, text: str) -> None:
     """The text lies across the edge of a page, in two members; then the file is damaged."""
     data = as_bytes(text)
     rng = random.Random(zlib.crc32(data))
-    data = LOG.encode()[: fm.PAGE_BYTES - rng.randint(0, min(len(data), 9000))] + data
+    data = LOG.encode()[: fm.SEGMENT_BYTES - rng.randint(0, min(len(data), 9000))] + data
     middle = rng.randint(0, len(data))
     first = gzip.compress(data[:middle], 1, mtime=0)
     packed = first + gzip.compress(data[middle:], 1, mtime=0)

@@ -246,7 +246,7 @@ def call_through(entry, folder, tool, **arguments):
 
 
 def test_every_host_is_covered_here():
-    assert {*HOST_FORMS} == {*fm.HOSTS}
+    assert {*HOST_FORMS} == {*fm.CLIENT_APPS}
 
 
 @pytest.mark.parametrize("host", HOST_FORMS)

@@ -222,9 +222,9 @@ def test_the_settings_that_need_a_restart_are_listed():
 
 def test_the_hosts_table_equals_the_code():
     shown = rows(CLIENTS, "Host", "File", "HTTP key comes from")
-    assert [name for name, *_ in shown] == [*fm.HOSTS]
+    assert [name for name, *_ in shown] == [*fm.CLIENT_APPS]
     for name, file, _ in shown:
-        assert fm.HOSTS[name].file.startswith(file.split()[0])
+        assert fm.CLIENT_APPS[name].file.startswith(file.split()[0])
 
 
 # ---- Links ---------------------------------------------------------------------------

@@ -487,14 +487,18 @@ def test_limits_and_ignore_rules_hold_from_any_folder(pair, limits, path):
 
 def test_answers_are_right_while_the_index_is_built(pair, monkeypatch):
     twins = pair({"a.txt": "needle\n" + "more text\n" * 100, "z.txt": "needle"})
-    signature_of, reached, go_on = fm.signature_of, threading.Semaphore(0), threading.Semaphore(0)
+    signature_of, reached, go_on = (
+        fm.bloom_filter_of,
+        threading.Semaphore(0),
+        threading.Semaphore(0),
+    )
 
     def paused(piece):
         reached.release()
         go_on.acquire(timeout=30)
         return signature_of(piece)
 
-    monkeypatch.setattr(fm, "signature_of", paused)
+    monkeypatch.setattr(fm, "bloom_filter_of", paused)
     assert twins.holders("needle") == ["data/a.txt", "data/z.txt"]
     for step in range(8):  # through the chunks of a.txt, which changes half-way, and beyond
         assert reached.acquire(timeout=30)
@@ -615,7 +619,7 @@ def test_new_files_come_in_path_order_before_and_after_compaction(pair):
         write_tree(twins.root, {f"{name}.txt": "needle" for name in names})
         found = twins.settle().holders("needle", limit=2)
         assert found == sorted(f"data/{path.name}" for path in twins.root.glob("?.txt"))
-        is_tidy = all(band.in_order == len(band.owners) for band in twins.index._bands)
+        is_tidy = all(band.in_order == len(band.owners) for band in twins.index._groups)
         assert is_tidy == is_compacted and twins.selections[-1] is not None
 
 

@@ -169,11 +169,11 @@ def count_of(pages):
 
 @pytest.fixture(autouse=True)
 def tiny_pages(monkeypatch):
-    monkeypatch.setattr(fm, "PAGE_BYTES", PAGE)
+    monkeypatch.setattr(fm, "SEGMENT_BYTES", PAGE)
     monkeypatch.setattr(fm, "LINE_OVERLAP", PAGE // 8)
-    monkeypatch.setattr(fm, "OUTLINE_BLOCKS", 4)
-    monkeypatch.setattr(fm._GzipPages, "PAGES_BETWEEN_STATES", 4)
-    monkeypatch.setattr(fm.NearbyLines, "MAX_BLOCKS", 64)
+    monkeypatch.setattr(fm, "OUTLINE_CHUNKS", 4)
+    monkeypatch.setattr(fm._GzipSegments, "SEGMENTS_BETWEEN_STATES", 4)
+    monkeypatch.setattr(fm.NearbyLines, "MAX_CHUNKS", 64)
 
 
 def cases():
@@ -232,7 +232,7 @@ def test_start_column(limited):
 
 @pytest.mark.parametrize("counted_blocks", [2, 512])
 def test_tails(log, monkeypatch, counted_blocks):
-    monkeypatch.setattr(fm, "COUNTED_BLOCKS", counted_blocks)
+    monkeypatch.setattr(fm, "COUNTED_CHUNKS", counted_blocks)
     for tail in (1, 2, log.some_line(), log.line_count, log.line_count + 5):
         expected = text_of(log.whole("read_file", tail=tail))
         assert text_of(log.streamed("read_file", tail=tail)) == expected, tail

@@ -195,12 +195,12 @@ def test_the_limit_counts_unpacked_bytes_and_is_named(project, setting, name):
 
 
 def test_a_tail_reads_only_the_end_of_a_long_log(project, monkeypatch, reads):
-    monkeypatch.setattr(fm, "COUNTED_BLOCKS", 8)
+    monkeypatch.setattr(fm, "COUNTED_CHUNKS", 8)
     client = project({"x.log": LARGE * 10 + TRACE})
     reply = read(client, "x.log", tail=3)
     assert reply.payload == TRACE
     assert "3 lines at the end" in reply.status
-    assert sum(reads) < 8 * fm.PAGE_BYTES
+    assert sum(reads) < 8 * fm.SEGMENT_BYTES
     assert read(client, "x.log", tail=3, line_numbers=True).lines[0].startswith("60001:")
 
 
@@ -221,7 +221,7 @@ def test_a_later_page_does_not_read_the_log_again(project, reads, tool, argument
 
 
 def test_a_later_page_of_a_gzip_log_does_not_unpack_it_again(project, monkeypatch, reads):
-    monkeypatch.setattr(fm._GzipPages, "PAGES_BETWEEN_STATES", 4)
+    monkeypatch.setattr(fm._GzipSegments, "SEGMENTS_BETWEEN_STATES", 4)
     client = project({"x.log.gz": gzip.compress(LARGE.encode() * 10, 0)})
     first = read(client, "x.log.gz", start_line=50_000)
     reads.clear()
@@ -237,13 +237,13 @@ def test_a_later_page_of_a_gzip_log_does_not_unpack_it_again(project, monkeypatc
 def test_no_cursor_gets_round_masking(project, name, masks):
     """A key lies across the edge of a page, and a token across one inside a giant line."""
     text = events(2 * 1024 - 20) + PRIVATE_KEY
-    text = text.ljust(4 * fm.PAGE_BYTES - 20, ",") + TOKEN + "," * fm.PAGE_BYTES
+    text = text.ljust(4 * fm.SEGMENT_BYTES - 20, ",") + TOKEN + "," * fm.SEGMENT_BYTES
     client = project({name: saved(name, text)}, mask_secrets=masks)
     call = fm.Call(client.caller, client.caller.grant.profiles[0], "read_file")
     shown = []
     for block in range(8):
         for line, column in ((1, 1), (2, 5), (1, 2)):
-            forged = fm.LogCursor(fm.LogMark(0, block), line, column, 1, (name,))
+            forged = fm.LogCursor(fm.LogCheckpoint(0, block), line, column, 1, (name,))
             reply = read(client, name, cursor=call.write_cursor(forged))
             assert "Internal error" not in reply.text
             shown.append(reply.text)
@@ -336,7 +336,7 @@ def test_a_line_past_the_end_of_damaged_gzip_names_the_damage(project):
 
 
 def test_repeating_a_tail_of_gzip_gets_further(project, monkeypatch, reads):
-    monkeypatch.setattr(fm._GzipPages, "PAGES_BETWEEN_STATES", 8)
+    monkeypatch.setattr(fm._GzipSegments, "SEGMENTS_BETWEEN_STATES", 8)
     data = gzip.compress((LARGE * 10 + TRACE).encode(), 0)
     client = project({"x.log.gz": data}, search_timeout=NO_TIME, mask_secrets=False)
     with monkeypatch.context() as no_grace:
@@ -381,10 +381,10 @@ def test_a_bomb_of_8_gib_ends_in_flat_memory(project, call, filling):
 @pytest.mark.slow
 @pytest.mark.parametrize("timeout", [10, NO_TIME])
 def test_a_word_is_found_at_any_edge_in_a_giant_line(project, monkeypatch, timeout):
-    monkeypatch.setattr(fm, "MAX_JOINED_LINE", 4 * fm.PAGE_BYTES)
-    edges = [fm.PAGE_BYTES, fm.MAX_JOINED_LINE, fm.MAX_JOINED_LINE + fm.PAGE_BYTES]
+    monkeypatch.setattr(fm, "MAX_JOINED_LINE", 4 * fm.SEGMENT_BYTES)
+    edges = [fm.SEGMENT_BYTES, fm.MAX_JOINED_LINE, fm.MAX_JOINED_LINE + fm.SEGMENT_BYTES]
     for edge in edges:
-        line = "x" * (edge - 4) + "needle" + "x" * (2 * fm.PAGE_BYTES)
+        line = "x" * (edge - 4) + "needle" + "x" * (2 * fm.SEGMENT_BYTES)
         client = project({"x.log": f"{line}\nneedle\n"}, search_timeout=timeout)
         rows = [row for page in client.pages("search_text", query="needle") for row in page.lines]
         hits = [re.sub(" ….*", "", row) for row in rows if row != "data/x.log"]
@@ -500,8 +500,10 @@ def test_a_binary_file_with_the_name_of_a_log_is_not_served(project):
 def test_a_growing_log_is_not_indexed_again_and_again(project, monkeypatch):
     monkeypatch.setattr(fm, "SETTLE_S", 0)
     signed = []
-    signature_of = fm.signature_of
-    monkeypatch.setattr(fm, "signature_of", lambda text: signed.append(text) or signature_of(text))
+    signature_of = fm.bloom_filter_of
+    monkeypatch.setattr(
+        fm, "bloom_filter_of", lambda text: signed.append(text) or signature_of(text)
+    )
     client = project({"x.log": LARGE * 3, "notes.txt": "control"}, indexing=True)
     index = client.caller.shared.indexes.index_of(client.caller.grant.profiles[0])
     for number in range(5):
@@ -608,7 +610,7 @@ def test_lines_above_any_timestamp_are_in_no_entry(project, text):
 
 
 def test_an_entry_too_long_to_bound_is_said_to_be_incomplete(project, monkeypatch):
-    monkeypatch.setattr(fm.NearbyLines, "MAX_BLOCKS", 2)
+    monkeypatch.setattr(fm.NearbyLines, "MAX_CHUNKS", 2)
     client = project({"x.log": TRACE + "\tat game.Store.save()\n" * 20_000 + TRACE})
     assert read(client, "x.log", block_at=2).status.startswith("[INCOMPLETE")
     assert read(client, "x.log", block_at=20_000).status.startswith("[INCOMPLETE")

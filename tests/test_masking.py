@@ -410,7 +410,7 @@ def test_where_a_block_ends_makes_no_difference(monkeypatch):
         whole = spans_of(text, syntax)
         assert len(whole) > 50 and whole == sorted(whole)
         with monkeypatch.context() as patch:
-            patch.setattr(fm, "CLUE_BLOCK", 97)
+            patch.setattr(fm, "CLUE_STRETCH", 97)
             assert spans_of(text, syntax) == whole
 
 

@@ -130,16 +130,16 @@ def test_escaping_moves_hits_and_changes_nothing_else(script):
 
 def passes(sieve, text):
     shape = text.encode().translate(sieve.table)
-    return any(needle in shape for needle in sieve.needles)
+    return any(needle in shape for needle in sieve.literals)
 
 
 def is_signed_for(under_test, text):
     """Whether the text's signature has the grams that the index would ask for."""
-    width, column = fm.signature_of(text)
+    width, column = fm.bloom_filter_of(text)
     bits = column.to_bytes(width, "little")
 
     def has_grams(needed):
-        return all(bits[gram % width] for gram in fm.query_grams(needed, under_test.is_whole_text))
+        return all(bits[gram % width] for gram in fm.query_ngrams(needed, under_test.is_whole_text))
 
     return all(any(map(has_grams, texts)) for texts in under_test.needs)
 
@@ -158,7 +158,7 @@ def test_no_shortcut_rules_out_a_line_that_matches(script, regex):
             respelled = "".join(rng.choice(sorted(fm.cases_of(c))) for c in form)
             lines += [respelled, "".join(partly_escaped(rng, f"{respelled} {lines[0]}"))]
         for line in lines:
-            is_let_through = under_test.sieve is None or passes(under_test.sieve, line)
+            is_let_through = under_test.prefilter is None or passes(under_test.prefilter, line)
             ruled_out += not is_let_through
             starts, is_sure = under_test.candidates(f"é\n{line}\n")
             column = under_test.find(line, True)
@@ -173,7 +173,7 @@ def test_no_shortcut_rules_out_a_line_that_matches(script, regex):
 @pytest.mark.parametrize("query", ["timeout", "risk", "тёмный", "掉落"])
 def test_the_sieve_rules_out_a_log_in_other_scripts(query):
     log = '12:00 Вася вошёл в игру ✅ 🙂 — "C:\\users" Łódź 你好\n'
-    sieve = matcher(query, regex=False).sieve
+    sieve = matcher(query, regex=False).prefilter
     assert not passes(sieve, log)
     assert passes(sieve, log + query.upper())
 
@@ -205,8 +205,10 @@ def test_the_index_gives_the_hits_of_a_scan(project, monkeypatch):
 
     files = {f"{n}.txt": " ".join(map(saved, rng.sample(words, 2))) + "\n" for n in range(40)}
     scanned, indexed = project(files), project(files, indexing=True)
-    signed, signature_of = [], fm.signature_of
-    monkeypatch.setattr(fm, "signature_of", lambda text: signed.append(text) or signature_of(text))
+    signed, signature_of = [], fm.bloom_filter_of
+    monkeypatch.setattr(
+        fm, "bloom_filter_of", lambda text: signed.append(text) or signature_of(text)
+    )
     wait_for(lambda: hit_lines(indexed, "warming up") == [] and len(signed) >= len(files))
     hits = 0
     for word in words:
