@@ -34,12 +34,13 @@ def write_dump(path: Path, statement: str, rows_in_each: int) -> None:
 def add_first_query(
     table: Table, name: str, root: Path, question: Question, released: Path, runs: int
 ) -> None:
-    answers = set()
+    answers: set[tuple[str, ...]] = set()
 
     def first_query(module: Path) -> Cost:
         with serving(root, "--no-index", module=module, search_timeout=PATIENCE_S) as server:
             cost, lines = timed_query(server, question, question.sql)
-        answers.add(tuple(lines))
+        if module == MODULE or question is not ROW_COUNT:  # on 3.11.2, the release miscounts dumps
+            answers.add(tuple(lines))
         return cost
 
     make_old(root)

@@ -128,9 +128,9 @@ def test_escaping_moves_hits_and_changes_nothing_else(script):
     assert hits > 80
 
 
-def passes(sieve, text):
-    shape = text.encode().translate(sieve.table)
-    return any(needle in shape for needle in sieve.literals)
+def passes(prefilter, text):
+    shape = text.encode().translate(prefilter.table)
+    return any(needle in shape for needle in prefilter.literals)
 
 
 def is_signed_for(under_test, text):
@@ -171,11 +171,11 @@ def test_no_shortcut_rules_out_a_line_that_matches(script, regex):
 
 
 @pytest.mark.parametrize("query", ["timeout", "risk", "тёмный", "掉落"])
-def test_the_sieve_rules_out_a_log_in_other_scripts(query):
+def test_the_prefilter_rules_out_a_log_in_other_scripts(query):
     log = '12:00 Вася вошёл в игру ✅ 🙂 — "C:\\users" Łódź 你好\n'
-    sieve = matcher(query, regex=False).prefilter
-    assert not passes(sieve, log)
-    assert passes(sieve, log + query.upper())
+    prefilter = matcher(query, regex=False).prefilter
+    assert not passes(prefilter, log)
+    assert passes(prefilter, log + query.upper())
 
 
 @pytest.mark.parametrize(
