@@ -287,8 +287,7 @@ def test_booleans_are_text_and_the_tool_says_so(project):
     client = project({"a.md": "---\ndraft: true\n---\n"})
     assert values(client, "select count(*) from t where draft = 'true'") == ["1"]
     result = client.call("query", tables=ALL, sql="select _file from t where draft = true")
-    assert "booleans are text" in result.status
-    assert "Booleans are the text 'true' and 'false'" in fm.QUERY_ABOUT
+    assert "send typed: true" in result.status
 
 
 def test_a_column_that_is_a_list_in_any_row_is_one_in_all(project):

@@ -242,11 +242,11 @@ def test_a_quoted_line_end_stays_in_its_value(ask):
 @pytest.mark.parametrize(
     ("text", "note"),
     [
-        ("id;price\n1;12,5\n2;3\n", "price has text such as 12,5, which is no number"),
+        ("id;price\n1;12,5\n2;3\n", "send typed: true"),
         ("id,price\n1,2\n3,4,5\n", "a record does not have 2 fields (data/a.csv line 3)"),
         ("id,price\n1,2\n#3,4\n", "a line that starts with # is left out (data/a.csv line 3)"),
         ("id,price\n1,2\nTotal,2\n", "the last row may be a total"),
-        ("id,price\n1,31.01.2024\n", "price has dates such as 31.01.2024, which sort as text"),
+        ("id,price\n1,31.01.2024\n", "send typed: true"),
         ("id,price\n1,2 kg\n", "price is text such as '2 kg', not a number"),
     ],
 )
