@@ -359,3 +359,10 @@ def test_every_parser_works_when_reads_are_confined(tmp_path):
         assert "Nearest in t: n" in ask(server, "select nn from t").text
         sort = f"{FOREVER[:-1]} limit 300000) select i from n order by -i"
         assert ask(server, sort).lines[1] == "300000"
+
+
+def test_an_ascii_flag_does_not_hide_places_from_the_bound(project):
+    client = project({"a.txt": "é" * 60 + "\né" + "a" * 30 + "\nx"})
+    for regex, rows in ((r"(?a)\W(?:a|a){30}", "1"), ("(?a)" + r"\W*\W" * 6 + r"\W*[xy]", "0")):
+        result = ask(client, "select count(*) from t", path="data/a.txt", regex=regex)
+        assert result.lines[1:] == [rows]
