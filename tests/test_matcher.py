@@ -280,7 +280,7 @@ def test_refusals_name_their_cause(project, pattern, named):
 @pytest.mark.skipif(not NEW_IN_3_11, reason="only query uses it")
 @pytest.mark.parametrize("paths", [[1], [1, 1e99], [1e99, 1]], ids=["search", "match", "backtrack"])
 def test_each_way_to_get_groups_gives_those_of_re(monkeypatch, paths):
-    monkeypatch.setattr(fm.BoundedRegex, "_paths", lambda *_: paths)
+    monkeypatch.setattr(fm.BoundedRegex, "_routes", lambda *_: paths)
     rng = random.Random(1)
     patterns = [r"(\S?)*", "(a*)*b", "(|a)+", "(a|)*?b", "^(a)|b", "(?:(a)|(b))*", "(a??)(b*)"]
     patterns += [random_regex(rng, "ab ") for _ in range(400)]

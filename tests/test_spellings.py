@@ -139,7 +139,9 @@ def is_signed_for(under_test, text):
     bits = column.to_bytes(width, "little")
 
     def has_grams(needed):
-        return all(bits[gram % width] for gram in fm.query_ngrams(needed, under_test.is_whole_text))
+        return all(
+            bits[gram % width] for gram in fm.query_ngrams(needed, under_test.needs_whole_words)
+        )
 
     return all(any(map(has_grams, texts)) for texts in under_test.needs)
 
