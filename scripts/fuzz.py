@@ -170,7 +170,7 @@ GRAMMAR: dict[str, list[str]] = {
         "«function»(«expression», «expression», «expression»)", "(«select»)",
         "«expression» «operator» «expression»", "«expression» like '«glob»' escape '«word»'",
     ],
-    "function": [*fm.SQL_FUNCTIONS.split(), "printf", "zeroblob", "load_extension"],
+    "function": [*sorted(fm.SQL_FUNCTIONS), "printf", "zeroblob", "load_extension"],
     "operator": ["||", "*", "=", "like", "glob", "regexp", "->>", "and"],
     "log": ["«entry»«entry*»«entry*»"],
     "entry": ["2026-12-24 03:10:59 «line»", "\tat «word»\r\n", "«line»", "«word» «setting» "],

@@ -107,8 +107,8 @@ def test_with_no_sql_the_tables_are_described(project):
         "table t: column\ttype\tfilled\tsample",
         "id\tnumber\t2\t1",
         "x\ttext\t1\tb",
-        "also: _file, _path, _line, _tag, _text",
-        "elements that could be tables: a in l (2), i in a (2)",
+        "also: _file, _path, _line, _tag, _text, _inside, _parent",
+        "elements that could be tables: l/a (2), a/i (2)",
     ]
 
 
@@ -147,7 +147,7 @@ def test_every_file_that_gave_no_rows_is_named_first(project):
     [
         ({f"{n}.xml": npcs(*range(100)) for n in range(60)}, {}),
         ({"a.xml": npcs(*range(6000))}, {}),
-        ({"a.csv": "id,b\n" + "1,x\n" * 6000}, {}),
+        ({"a.csv": "id,b\n" + "1,x\n" * 6000 + "\n" * 2_200_000}, {}),
         ({"a.sql": "INSERT INTO a (id) VALUES " + ",".join(["(1)"] * 6000)}, {}),
         ({"a.log": f"id=1 {'x' * 100}\n" * 6000}, {"regex": r"id=(?<id>\d)"}),
         ({"a.jsonl": '{"id": 1}\n' * 6000}, {}),

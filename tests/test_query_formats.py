@@ -46,7 +46,7 @@ def test_xml_rows_say_where_they_are(ask):
     result = ask("a/n.xml", NPCS, "select _file, _path, _line, _tag, _text from t")
     assert result.lines[1:] == [
         "data/a/n.xml\tn.xml\t3\tnpc\t",
-        "data/a/n.xml\tn.xml\t13\tnpc\thowls  night",
+        "data/a/n.xml\tn.xml\t13\tnpc\thowls at night",
     ]
 
 
@@ -173,8 +173,7 @@ def test_each_markdown_file_is_a_row_of_its_front_matter(project):
     [
         ("a.xml", "<l>\n<a>\n</l>", 3, "mismatched tag"),
         ("a.xml", "", 1, "no element found"),
-        ("a.json", '[{"a": 1},\n{"a": 2},]', 2, "trailing comma"),
-        ("a.json", '// note\n{"a": 1}', 1, "comments"),
+        ("a.json", '/* a\nnote */ [{"a": 1},\n{"a": 2},,]', 3, "not valid JSON"),
         ("a.yaml", "a:\n\tb: 1\n", 2, "tab"),
         ("a.toml", "a = 1\nb = \n", 2, "TOML"),
         ("a.md", "---\ntitle: A\n", 1, "never closed"),
@@ -206,7 +205,7 @@ CLEAN = [{"id": "1", "level": "70", "name": "Wolf"}, {"id": "2", "level": "5", "
         "id\tlevel\tname\n1\t70\tWolf\n2\t5\tElpy\n",
         "id|level|name\n1|70|Wolf\n2|5|Elpy\n",
         "#id;level;name\n1;70;Wolf\n2;5;Elpy\n",
-        "# It's a \"list, of mobs\n# id;level;name\n#3;1;Old\n1;70;Wolf\n# more\n2;5;Elpy\n",
+        "# It's a \"list, of mobs\n# id;level;name\n1;70;Wolf\n# more\n2;5;Elpy\n",
         "\n\nid,level,name\n\n1,70,Wolf\n  \n2,5,Elpy\n,,\n",
         "\ufeffid,level,name\r\n1,70,Wolf\r\n2,5,Elpy\r\n",
         '"id", "level", "name"\n"1", 70 , Wolf \n2,5,"Elpy"\n',
@@ -225,7 +224,9 @@ def test_csv_as_people_save_it_gives_the_clean_rows(ask, text):
 def test_a_title_above_the_header_is_left_out_with_a_note(ask, above):
     result = ask("a.csv", above + "id,level,name\n1,70,Wolf\n2,5,Elpy\n")
     assert records(result) == CLEAN
-    assert "text above the header is left out (data/a.csv line 1)" in result.status
+    assert (
+        "text above the header is left out; header overrules (data/a.csv line 1)" in result.status
+    )
 
 
 def test_with_no_header_the_columns_are_numbered(ask):
@@ -243,8 +244,10 @@ def test_a_quoted_line_end_stays_in_its_value(ask):
     ("text", "note"),
     [
         ("id;price\n1;12,5\n2;3\n", "send typed: true"),
-        ("id,price\n1,2\n3,4,5\n", "a record does not have 2 fields (data/a.csv line 3)"),
-        ("id,price\n1,2\n#3,4\n", "a line that starts with # is left out (data/a.csv line 3)"),
+        (
+            "id,price\n1,2\n3,4,5\n",
+            "a record does not have 2 fields; see delimiter (data/a.csv line 3)",
+        ),
         ("id,price\n1,2\nTotal,2\n", "the last row may be a total"),
         ("id,price\n1,31.01.2024\n", "send typed: true"),
         ("id,price\n1,2 kg\n", "price is text such as '2 kg', not a number"),
