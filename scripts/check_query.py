@@ -1,36 +1,44 @@
 #!/usr/bin/env python3
 """Compare the rows that query gives with those of independent parsers, on real files.
 
-    python scripts/check_query.py DIR...
+    python scripts/check_query.py [--datapack DIR] [DIR...]
 
 XML is compared with ElementTree, CSV with csv, JSON with json, and front matter with PyYAML and
 tomllib; check_dumps.py checks SQL dumps. Each difference is printed, and makes the exit status 1.
-It needs Python 3.11.
+It needs Python 3.11. ROUND_TRIP_MODULE names another copy of the module to try.
+
+--datapack takes the dist/game/data folder of an L2J datapack, and compares answers about its NPCs,
+drops and shops with those of lxml's XPath.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import csv
 import importlib
 import json
 import math
+import os
 import re
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from xml.etree import ElementTree
 
 import yaml
+from lxml import etree
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from mcp_client import Client, Stdio, write_config
+from mcp_client import MODULE, Client, Json, Stdio, write_config
 
 Cells = list[tuple[str, str]]  # of one row: each column's name and value
+Answer = list[tuple[object, ...]]
+STEM = 1864  # an item that some NPCs drop and others give when spoiled
 FRONT_MATTER = re.compile(
     r"(?:\s*(---|\+\+\+)[ \t]*\n|(?=(?:title|date|layout|tags):))(.*?)^(?:---|\+\+\+)",
     re.DOTALL | re.MULTILINE,
@@ -49,7 +57,8 @@ def xml_rows(path: Path) -> list[Cells]:
             yield from repeats(child, (*above, child.tag))
 
     def cells(element: ElementTree.Element, above: tuple[str, ...]) -> Cells:
-        text = "".join([element.text or "", *(child.tail or "" for child in element)])
+        own = "".join([element.text or "", *(child.tail or "" for child in element)])
+        text = "".join(element.itertext()) if own.strip() else ""
         found = [("_".join([*above, name]), value) for name, value in element.attrib.items()]
         found.append(("_".join(above) or "_text", text))
         pairs = {}
@@ -136,7 +145,7 @@ def served_rows(client: Client, path: str) -> list[Cells] | None:
     for page in pages:
         names, *lines = (line.split("\t") for line in page.text.split("\n")[1:])
         for values in lines:
-            about = ("_file", "_path", "_line", "_tag")
+            about = ("_file", "_path", "_line", "_tag", "_inside", "_parent")
             rows.append([cell for cell in zip(names, values) if cell[0] not in about])
     return rows
 
@@ -166,19 +175,92 @@ def check_file(client: Client, root: Path, path: Path, tally: Counter[str]) -> N
             tally["differences"] += 1
 
 
+def datapack_questions(root: Path) -> Iterator[tuple[str, list[Json], str, Answer]]:
+    """Each has a title, tables, a statement and lxml's answer."""
+
+    def found(folder: str, xpath: str) -> list[Any]:
+        trees = (etree.parse(path) for path in sorted((root / folder).rglob("*.xml")))
+        return [node for tree in trees for node in cast("list[Any]", tree.xpath(xpath))]
+
+    def table(name: str, folder: str, element: str) -> Json:
+        return {"name": name, "path": f"data/{folder}/**/*.xml", "element": element}
+
+    ids = found("stats/npcs", "/list/npc/@id")
+    yield (
+        "NPCs, and their distinct ids",
+        [table("npcs", "stats/npcs", "list/npc")],
+        "select count(*), count(distinct id) from npcs",
+        [(len(ids), len(set(ids)))],
+    )
+    for place in ("death", "corpse"):
+        ids = found("stats/npcs", f"/list/npc[drop_lists/{place}//item/@id = {STEM}]/@id")
+        yield (
+            f"NPCs with Stem under <{place}>",
+            [table("items", "stats/npcs", "item")],
+            f"select count(distinct npc_id) from items where id = {STEM}"
+            f" and _inside like 'list/npc/drop_lists/{place}%'",
+            [(len(ids),)],
+        )
+    ids = found("stats/npcs", f"/list/npc[.//corpse/item/@id = {STEM}]/@id")
+    yield (
+        "NPCs with Stem as corpse/item",
+        [table("items", "stats/npcs", "corpse/item")],
+        f"select count(distinct npc_id) from items where id = {STEM}",
+        [(len(ids),)],
+    )
+    yield (
+        "ingredients of every multisell product",
+        [table("p", "multisell", "production"), table("i", "multisell", "ingredient")],
+        "select p._path, p._line, p.id, i.id, i.count from p join i using (_file, _parent)",
+        [
+            (Path(one.base).name, one.sourceline, one.get("id"), part.get("id"), part.get("count"))
+            for one in found("multisell", "//production")
+            for part in one.xpath("../ingredient")
+        ],
+    )
+
+
+def check_datapack(client: Client, root: Path, tally: Counter[str]) -> None:
+    for title, tables, sql, answer in datapack_questions(root):
+        reply = client.call("query", tables=tables, sql=sql)
+        expected = sorted("\t".join(map(str, row)) for row in answer)
+        given = sorted(reply.lines[1:])
+        tally["datapack questions"] += 1
+        print(f"{title}: {answer[0] if len(answer) == 1 else len(answer)} {reply.status}")
+        if not answer or answer[0][0] == 0:
+            print(f"{root} has none; is it dist/game/data?")
+            tally["differences"] += 1
+        elif reply.is_error or given != expected:
+            print(f"but got {sorted({*given} - {*expected})[:5] or reply.text[:300]}")
+            tally["differences"] += 1
+
+
+@contextlib.contextmanager
+def serving(root: Path) -> Iterator[Client]:
+    with tempfile.TemporaryDirectory() as scratch:
+        limits = {"max_reply_bytes": 1_000_000, "max_entries": 100_000, "search_timeout": 120}
+        project = {"paths": [{"path": root, "as": "data"}], "mask_secrets": False, **limits}
+        config = write_config(Path(scratch) / "projects.yaml", project)
+        module = Path(os.environ.get("ROUND_TRIP_MODULE") or MODULE).resolve()
+        with Stdio(Path(scratch), "--config", config, module=module) as client:
+            yield client
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument("folders", nargs="*", type=Path, metavar="DIR")
+    parser.add_argument("--datapack", type=Path, metavar="DIR", help="an L2J dist/game/data")
     options = parser.parse_args()
+    if not options.folders and not options.datapack:
+        parser.error("name a folder, or --datapack")
     tally = Counter({"differences": 0})
+    if options.datapack:
+        with serving(options.datapack.resolve()) as client:
+            check_datapack(client, options.datapack, tally)
     for root in map(Path.resolve, options.folders):
-        with tempfile.TemporaryDirectory() as scratch:
-            limits = {"max_reply_bytes": 1_000_000, "max_entries": 100_000, "search_timeout": 120}
-            project = {"paths": [{"path": root, "as": "data"}], "mask_secrets": False, **limits}
-            config = write_config(Path(scratch) / "projects.yaml", project)
-            with Stdio(Path(scratch), "--config", config) as client:
-                for path in sorted(root.rglob("*.*")):
-                    check_file(client, root, path, tally)
+        with serving(root) as client:
+            for path in sorted(root.rglob("*.*")):
+                check_file(client, root, path, tally)
     print(", ".join(f"{name}: {count}" for name, count in tally.items()))
     return 1 if tally["differences"] else 0
 

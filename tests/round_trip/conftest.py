@@ -37,13 +37,21 @@ def sqlite():
     yield from running(SQLite)
 
 
-@pytest.fixture
-def server(tmp_path):
-    """A real server of an empty root called data, at `.root`."""
-    root = tmp_path / "data"
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("round_trip")
+    root = folder / "data"
     root.mkdir()
-    config = write_config(tmp_path / "projects.yaml", {"paths": [root], "search_timeout": 60})
+    config = write_config(folder / "projects.yaml", {"paths": [root], "search_timeout": 60})
     module = Path(os.environ.get("ROUND_TRIP_MODULE") or MODULE).resolve()
-    with Stdio(tmp_path, "--config", config, module=module) as client:
+    with Stdio(folder, "--config", config, module=module) as client:
         client.root = root
         yield client
+
+
+@pytest.fixture
+def server(shared_server):
+    """A real server of an empty root called data, at `.root`. It starts once, to save time."""
+    for path in shared_server.root.iterdir():
+        path.unlink()
+    return shared_server
