@@ -38,6 +38,8 @@ PARTS = {
     "regexes": Needs(any_option=("datapack", "prose"), programs=("rg",)),
     "query": Needs(("datapack",), programs=("xmlstarlet",)),
     "loading": Needs(("datapack",)),
+    "live_log": Needs(programs=("grep", "awk")),
+    "memory": Needs(),
     "logs": Needs(programs=("rg",)),
     "masking": Needs(),
     "replies": Needs(("reference", "datapack"), programs=("node",)),

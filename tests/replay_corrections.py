@@ -45,7 +45,42 @@ def corrections_for(release):
 
 CORRECTIONS = {}
 
-CORRECTIONS["2628a4a"] = []
+CORRECTIONS["2628a4a"] = [
+    # ---- query: only notes, advice and new last columns
+    Added(
+        "Rows have new columns, which come last",
+        calls=": query ",
+        text=r"(?<=_text), _inside, _parent$|(?<=_entry), _time$",
+    ),
+    Changed(
+        "Elements are named by a path, as `element` takes them",
+        calls=": query ",
+        was=r"(?<=could be tables: )\w+ in .*|(?<=has that element. Nearest: ).*",
+        now=r"(?<=could be tables: )\w+/.*|(?<=has that element. Nearest: ).*",
+    ),
+    Changed(
+        "The formats are listed in another order",
+        calls=": query ",
+        was="csv, tsv, sql, ini, properties",
+        now="sql, ini, properties, csv, tsv",
+    ),
+    Added(
+        "A guess about a file's rows names the way to overrule it",
+        calls=": query ",
+        text=r"; if there is one, give header|; header overrules|; a file is one row; [^;\]]+",
+    ),
+    Dropped(
+        "An identifier is not to be cast",
+        calls=": query ",
+        text=": cast it to compare it as a number",
+    ),
+    Changed(
+        "Values as people write them call for `typed`",
+        calls=": query ",
+        was=r"; \w+ (has dates such as|has text such as|mixes) [^;\]]+",
+        now=r"; send typed: true[^;\]]+",
+    ),
+]
 
 CORRECTIONS["dd84115"] = [
     # ---- Searching

@@ -257,7 +257,9 @@ def test_two_files_are_compared_under_the_deadline(project):
 
 
 def changed_lines(old, new):
-    return sum(len(gone) + len(come) for gone, come in fm.line_changes(old, new, fm.Clock(60)))
+    return sum(
+        len(gone) + len(come) for gone, come in fm.line_changes(old, new, fm.Clock(60), fm.GIB)
+    )
 
 
 def test_repetitive_lines_reach_difflib_only_in_small_windows(monkeypatch):

@@ -1,5 +1,6 @@
 """The matcher finds the lines and columns that `re` finds, and names what it refuses."""
 
+import math
 import random
 import re
 import sys
@@ -281,6 +282,7 @@ def test_refusals_name_their_cause(project, pattern, named):
 @pytest.mark.parametrize("paths", [[1], [1, 1e99], [1e99, 1]], ids=["search", "match", "backtrack"])
 def test_each_way_to_get_groups_gives_those_of_re(monkeypatch, paths):
     monkeypatch.setattr(fm.BoundedRegex, "_routes", lambda *_: paths)
+    monkeypatch.setattr(fm.Ambiguity, "routes", lambda *_: math.inf)
     rng = random.Random(1)
     patterns = [r"(\S?)*", "(a*)*b", "(|a)+", "(a|)*?b", "^(a)|b", "(?:(a)|(b))*", "(a??)(b*)"]
     patterns += [random_regex(rng, "ab ") for _ in range(400)]
@@ -289,4 +291,7 @@ def test_each_way_to_get_groups_gives_those_of_re(monkeypatch, paths):
             under_test = fm.BoundedRegex(pattern, fm.Clock(60))
             for line in (random_text(rng, "ab ", 1, 8) for _ in range(6)):
                 found = [(m[0], *m.groups()) for m in re.finditer(pattern, line) if m[0]]
-                assert [*map(tuple, under_test.matches(line))] == found, (pattern, line)
+                assert [row[1:] for row in under_test.matches([line], [1])] == found, (
+                    pattern,
+                    line,
+                )

@@ -149,7 +149,7 @@ def test_every_file_that_gave_no_rows_is_named_first(project):
         ({"a.xml": npcs(*range(6000))}, {}),
         ({"a.csv": "id,b\n" + "1,x\n" * 6000 + "\n" * 2_200_000}, {}),
         ({"a.sql": "INSERT INTO a (id) VALUES " + ",".join(["(1)"] * 6000)}, {}),
-        ({"a.log": f"id=1 {'x' * 100}\n" * 6000}, {"regex": r"id=(?<id>\d)"}),
+        ({"a.log": f"id=1 {'x' * 100}\n" * 6000}, {"regex": r".*id=(?<id>\d).* .*x"}),
         ({"a.jsonl": '{"id": 1}\n' * 6000}, {}),
     ],
     ids=["files", "xml", "csv", "sql", "log", "jsonl"],

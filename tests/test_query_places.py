@@ -220,3 +220,11 @@ def test_advice_names_only_functions_that_exist(ask):
     for name in advice.partition("Nearest: ")[2].partition(".")[0].split(", "):
         assert "no such function" not in ask("a.json", "[1]", f"select {name}(1) from t").text
     assert "Nearest: " in advice
+
+
+def test_a_slash_keeps_a_star_to_the_top(ask):
+    lock = '{"dependencies": {"a": {"dependencies": {"b": {}}}}}'
+    anywhere = ask("a.json", lock, "select _key from t", element="dependencies/*")
+    assert anywhere.lines[1:] == ["b", "a"]
+    assert "/dependencies/* takes only the top" in anywhere.status
+    assert ask("a.json", lock, "select _key from t", element="/dependencies/*").lines[1:] == ["a"]

@@ -91,7 +91,7 @@ def test_a_narrower_config_holds_for_cached_tables(project):
     assert ask(client, "select password from t").text.endswith(f"\n{SECRET}\n")
     write_config(client.config_path, {"paths": [client.root], "exclude": ["b.json"]})
     narrower = Local(client.config_path)
-    narrower.caller.shared.tables = client.caller.shared.tables
+    narrower.caller.shared.budget = client.caller.shared.budget
     assert ask(narrower, "select password from t").text.endswith("\npassword\n[masked]")
 
 
@@ -199,7 +199,7 @@ def test_an_endless_statement_stops_and_the_next_call_is_served(project, sql):
     client = project({"a.json": '{"n": 1}'})
     assert ask(client, "select n from t").lines[1:] == ["1"]
     hurried = project({"a.json": '{"n": 1}'}, search_timeout=0.3)
-    hurried.caller.shared.tables = client.caller.shared.tables
+    hurried.caller.shared.budget = client.caller.shared.budget
     assert "search_timeout" in ask(hurried, sql).text
     assert ask(client, "select n from t").lines[1:] == ["1"]
 

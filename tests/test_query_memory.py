@@ -1,0 +1,254 @@
+"""query on logs that grow, and the one budget for the memory of query and compare."""
+
+import os
+import re
+import threading
+import time
+
+import pytest
+
+import filemanager_mcp as fm
+
+pytestmark = pytest.mark.skipif(not fm.can_query(), reason="this Python offers no query")
+
+LOG = [{"name": "t", "path": "data/a.log", "regex": r"ERROR n=(?<n>\d+)"}]
+SUMMARY = "select count(*), sum(n), max(_line), max(_time), min(_entry) from t"
+
+
+def entries(start, stop):
+    return "".join(
+        f"2026-12-25 10:{n // 60 % 60:02}:{n % 60:02} job {'.' * 40}\n  ERROR n={n}\n"
+        for n in range(start, stop)
+    )
+
+
+def append(path, text):
+    with path.open("ab") as file:
+        file.write(text if isinstance(text, bytes) else text.encode())
+
+
+def make_old(root):
+    for path in root.rglob("*"):
+        os.utime(path, (time.time() - 60,) * 2)
+
+
+def with_budget(client, total):
+    budget = fm.MemoryBudget(total)
+    budget.sqlite_share = (
+        client.caller.shared.budget.sqlite_share
+    )  # a process cannot raise it again
+    client.caller.shared.budget = budget
+    return budget
+
+
+@pytest.fixture
+def chunks_read(monkeypatch):
+    """The chunks that were turned into rows."""
+    read, columns = [], fm.RegexReader.columns
+
+    def counting(reader, chunk, *rest):
+        read.append(chunk.start.chunk_number)
+        return columns(reader, chunk, *rest)
+
+    monkeypatch.setattr(fm.RegexReader, "columns", counting)
+    return read
+
+
+def assert_is_fresh(client, project, tables=LOG, sql=SUMMARY):
+    files = {path.name: path.read_bytes() for path in client.root.iterdir()}
+    answer = client.call("query", tables=tables, sql=sql)
+    assert not answer.is_error, answer.text
+    assert answer.text == project(files).call("query", tables=tables, sql=sql).text
+
+
+# ---- Logs that grow ------------------------------------------------------------------
+
+
+def test_a_grown_log_is_read_from_its_last_chunk(project, chunks_read):
+    client = project({"a.log": entries(0, 6000)})
+    client.call("query", tables=LOG, sql=SUMMARY)
+    last = chunks_read[-1]
+    chunks_read.clear()
+    append(client.root / "a.log", entries(6000, 7000))
+    assert client.call("query", tables=LOG, sql="select count(n) from t").lines[1:] == ["7000"]
+    assert chunks_read[0] == last > 4
+
+
+def test_half_a_line_or_letter_is_read_again(project):
+    client = project({"a.log": entries(0, 6000)})
+    pieces = ["  ERROR n=1", "23\n", "я".encode()[:1], "я\n".encode()[1:], entries(0, 2000)]
+    for piece in pieces:
+        append(client.root / "a.log", piece)
+        assert_is_fresh(client, project)
+
+
+def test_half_a_json_line_is_a_gap_only_until_it_is_whole(project):
+    client = project({"a.log": '{"n": 1, "pad": "%s"}\n' % ("." * 60) * 6000})
+    tables = [{"name": "t", "path": "data/a.log", "format": "jsonl"}]
+    for piece, is_whole in (('{"n": ', False), ("5}\n", True)):
+        append(client.root / "a.log", piece)
+        assert_is_fresh(client, project, tables, "select sum(n) from t")
+        assert ("INCOMPLETE" not in client.call("query", tables=tables).status) == is_whole
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        entries(1, 9000),
+        entries(0, 5000),
+        entries(0, 10),
+        entries(0, 2000) + entries(3000, 9000),
+        entries(0, 6000).replace("n=3000", "n=3001"),
+    ],
+    ids=["rotated", "truncated", "short", "same start", "same size"],
+)
+def test_a_log_that_has_not_only_grown_is_read_anew(project, text):
+    client = project({"a.log": entries(0, 6000)})
+    make_old(client.root)
+    client.call("query", tables=LOG, sql=SUMMARY)
+    (client.root / "a.log").write_text(text)
+    assert_is_fresh(client, project)
+
+
+def test_a_new_row_can_change_a_columns_type(project):
+    client = project({"a.log": entries(0, 6000)})
+    sql = "select typeof(n), count(*) from t group by 1"
+    assert client.call("query", tables=LOG, sql=sql).lines[1:] == ["integer\t6000"]
+    append(client.root / "a.log", "ERROR n=007\n")
+    assert client.call("query", tables=LOG, sql=sql).lines[1:] == ["text\t6001"]
+
+
+def test_a_late_load_goes_on_though_the_log_grows(project, monkeypatch, chunks_read):
+    client = project({"a.log": entries(0, 12000)})
+    stops = [5, 10]
+    is_over = fm.Clock.is_over
+
+    def is_late(clock):
+        if stops and len(chunks_read) >= stops[0] and clock is clocks[-1]:
+            return True
+        return is_over(clock)
+
+    clocks, enter = [], fm.Call.__enter__
+    monkeypatch.setattr(fm.Call, "__enter__", lambda c: clocks.append(c.clock) or enter(c))
+    monkeypatch.setattr(fm.Clock, "is_over", is_late)
+    while stops:
+        assert "The work is kept" in client.call("query", tables=LOG, sql=SUMMARY).text
+        stops.pop(0)
+        append(client.root / "a.log", "ERROR n=1\n")
+    assert client.call("query", tables=LOG, sql="select count(*) from t").lines[1:] == ["12002"]
+    assert len(set(chunks_read)) >= len(chunks_read) - 2
+
+
+def test_a_large_table_has_the_costly_columns_that_are_named(project, monkeypatch):
+    monkeypatch.setattr(fm, "LARGE_TABLE_BYTES", 0)
+    client = project({"a.log": entries(7, 8)})
+    entry = entries(7, 8).split("\n")[0]
+    for sql, row in {
+        "select n from t": "7",
+        "select match, _time from t": "ERROR n=7\t2026-12-25 10:00:07",
+        "select _entry from t": entry,
+        "select * from t": f"ERROR n=7\t7\tdata/a.log\ta.log\t2\t{entry}\t2026-12-25 10:00:07",
+    }.items():
+        assert client.call("query", tables=LOG, sql=sql).lines[1:] == [row]
+    assert "sql can also name match" in client.call("query", tables=LOG).status
+
+
+def test_a_page_says_that_a_file_has_changed(project):
+    client = project({"a.log": entries(0, 5)}, max_entries=2)
+    ask = {"tables": LOG, "sql": "select n from t order by n desc"}
+    cursor = client.call("query", **ask).more["cursor"]
+    assert "changed" not in client.call("query", **ask, cursor=cursor).status
+    append(client.root / "a.log", entries(5, 6))
+    assert client.call("query", **ask, cursor=cursor).status.startswith("[a file changed")
+
+
+# ---- Advice --------------------------------------------------------------------------
+
+
+def test_no_retry_is_advised_where_it_gets_no_further(project, monkeypatch):
+    def too_slow(*_):
+        raise fm.Timeout
+
+    client = project({"a.csv": "a\n1\n"})
+    monkeypatch.setattr(fm, "find_secrets", too_slow)
+    text = client.call("query", tables=[{"name": "t", "path": "data"}]).text
+    assert "It gets no further" in text
+    assert "again" not in text
+
+
+def test_a_table_that_cannot_fit_is_refused_with_a_setting_that_serves(project):
+    client = project({"a.log": entries(0, 40_000)})
+    with_budget(client, 2 * fm.MIB)
+    text = client.call("query", tables=LOG, sql=SUMMARY).text
+    [enough] = re.findall(r"raise FM_MAX_QUERY_MEMORY to about (\d+)MB", text)
+    with_budget(client, int(enough) * fm.MIB)
+    assert not client.call("query", tables=LOG, sql="select count(n) from t").is_error
+
+
+def test_a_late_table_that_would_not_fit_is_refused_from_its_rate(
+    project, monkeypatch, chunks_read
+):
+    client = project({"a.log": entries(0, 40_000)})
+    with_budget(client, 4 * fm.MIB)
+    monkeypatch.setattr(fm.Clock, "is_over", lambda _: len(chunks_read) > 3)
+    assert "too large for memory" in client.call("query", tables=LOG, sql=SUMMARY).text
+    assert len(chunks_read) < 6
+
+
+# ---- The budget ----------------------------------------------------------------------
+
+
+def test_what_is_kept_stays_within_the_budget_and_is_given_back(project):
+    rows = "id,note\n" + "".join(f"{n},{'x' * 100}\n" for n in range(3000))
+    client = project({f"{n}.csv": rows for n in range(12)})
+    make_old(client.root)
+    budget = with_budget(client, 4 * fm.MIB)
+    for n in range(12):
+        tables = [{"name": "t", "path": f"data/{n}.csv"}]
+        assert client.call("query", tables=tables, sql="select count(id) from t").lines[1] == "3000"
+        assert 0 < budget.leased <= budget.total
+    for key in budget.kept.known_keys():
+        budget.kept.take(key)
+    assert budget.leased == 0
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("query", {"tables": [{"name": "t", "path": "data/big.csv"}]}),
+        ("compare", {"path": "data/big.csv", "other": "data/big.csv"}),
+    ],
+)
+def test_large_work_waits_for_room_and_small_work_does_not(project, tool, arguments):
+    files = {"big.csv": "a\n" + "1\n" * 300_000, "small.csv": "a\n1\n"}
+    client = project(files, search_timeout=2)
+    budget = with_budget(client, 64 * fm.MIB)
+    with budget.work(64 * fm.MIB, None), budget.work(8 * fm.MIB, None):
+        assert "using FM_MAX_QUERY_MEMORY; try again" in client.call(tool, **arguments).text
+        assert not client.call("query", tables=[{"name": "t", "path": "data/small.csv"}]).is_error
+
+
+def test_work_that_waited_is_done_when_room_comes(project):
+    client = project({"a.csv": "a\n" + f"{'x' * 99}\n" * 20_000})
+    budget = with_budget(client, 32 * fm.MIB)
+    results = []
+    ask = lambda: results.append(client.call("query", tables=[{"name": "t", "path": "data"}]))  # noqa: E731
+    with budget.work(32 * fm.MIB, None):
+        caller = threading.Thread(target=ask)
+        caller.start()
+        caller.join(0.2)
+        assert not results
+    caller.join()
+    assert "20000 rows" in results[0].status
+
+
+def test_compare_pairs_lines_only_where_there_is_room_and_else_is_refused(project):
+    lines = "".join(f"{n}\n" for n in range(20_000))
+    client = project({"a.txt": lines, "b.txt": f"first\n{lines}last\n"})
+    whole = client.call("compare", path="data/a.txt", other="data/b.txt").text
+    with_budget(client, 4 * fm.MIB)
+    assert client.call("compare", path="data/a.txt", other="data/b.txt").text == whole
+    with_budget(client, fm.MIB)
+    assert (
+        "FM_MAX_QUERY_MEMORY" in client.call("compare", path="data/a.txt", other="data/b.txt").text
+    )
