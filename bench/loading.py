@@ -86,7 +86,7 @@ def add_typed(table: Table, root: Path, runs: int) -> None:
 
     def first_query(is_typed: bool) -> Cost:
         with serving(root, "--no-index", search_timeout=PATIENCE_S) as server:
-            sql = "select max(paid), sum(amount) from t"
+            sql = "select max(paid) from t"
             cost, _ = server.timed(
                 lambda: server.call("query", tables=tables, sql=sql, typed=is_typed)
             )
@@ -97,7 +97,7 @@ def add_typed(table: Table, root: Path, runs: int) -> None:
     make_old(root)
     typed, plain = in_turns(runs, lambda: first_query(True), lambda: first_query(False))
     table.notes.append(
-        f"On 30 MB of CSV with distinct times and amounts, typed takes "
+        f"On 30 MB of CSV with distinct times, typed takes "
         f"{times(typed.wall / plain.wall)} the time and "
         f"{times(peaks[True] / peaks[False])} the memory."
     )

@@ -32,7 +32,7 @@ def text_files(folder: Path) -> Iterator[tuple[Path, str]]:
 
 def secrets_in(path: Path, text: str) -> Iterator[fm.Span]:
     """The spans, without those that lie within an earlier one."""
-    syntax = fm.kind_of(path.name).secrets
+    syntax = fm.TRANSLATION if fm.is_translation(path.parts) else fm.kind_of(path.name).secrets
     done = 0
     for start, end in fm.find_secrets(text, [syntax] if syntax else [], fm.Clock(math.inf)):
         if end > done:

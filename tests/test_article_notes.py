@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import time
 
 import pytest
 from harness import run_cli, write_config, write_tree
@@ -110,7 +111,7 @@ def test_the_other_date_keys(notes, key):
     ],
 )
 def test_dates_in_toml_and_json(blog, form, is_broken):
-    client = blog({"bad.md": form % "2099-13-45", "good.md": form % "2099-12-31T10:00:00+08:00"})
+    client = blog({"bad.md": form % "2099-13-45", "good.md": form % "2019-12-31T10:00:00+08:00"})
     _, verdict, note = client.call("check_article", name="bad.md").lines
     assert verdict.startswith("- front_matter: is not valid TOML") == is_broken
     assert note == "note date: 2099-13-45 is no real date; want one like 2025-03-08 (line 2)"
@@ -256,7 +257,7 @@ def test_a_target_in_another_folder_does_not_count(notes):
 
 NO_LINKS = [
     *["[x](https://example.com/a.png)", "[x](//example.com/a.png)", "[x](mailto:a@example.com)"],
-    *["[x](/a.png)", "[x](#part)", "[x](?page=2)", "[x]()", "[x](.)", "\\[x](a.png)"],
+    *["[x](#part)", "[x](?page=2)", "[x]()", "[x](.)", "\\[x](a.png)"],
     *["`[x](a.png)`", "``a ` [x](a.png)``", "```\n[x](a.png)\n```", "    [x](a.png)"],
     *["<!-- [x](a.png) -->", "text <!--\n<img src=a.png> -->", "{/* [x](a.png) */}"],
     *["<script>\nf('<img src=\"a.png\">')\n</script>", "<div>\n[x](a.png)\n</div>"],
@@ -553,3 +554,101 @@ def test_a_folder_with_no_article_exits_2(tmp_path):
     done = run_cli("--check-articles", "other", "posts", cwd=tmp_path)
     assert done.returncode == 2 and "other holds no article" in done.stderr
     assert "1 checked" in done.stdout
+
+
+# ---- What an engine will do with a post ------------------------------------------------
+
+
+@pytest.mark.parametrize("separator", ["\u2028", "\u2029", "\x85"])
+def test_a_line_separator_in_front_matter_moves_no_line(blog, separator):
+    text = post(summary=f'"a{separator * 3}b"', title="Short")
+    report = blog({"a.md": text}, {"title_length": [20, 45]}).call("check_article", name="a.md")
+    assert report.lines[1].endswith("want 20 to 45 characters (line 3)")
+
+
+def test_a_fault_on_one_post_is_a_finding_on_it(blog, monkeypatch):
+    review = fm.review_post
+    monkeypatch.setattr(fm, "review_post", lambda p, *rest: review(p, *rest) if p.body else [][0])
+    result = blog({"a.md": "", "b.md": post(title="b")}).call("check_article", name="*")
+    assert "2 checked: 1 passed, 1 with findings" in result.status
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("/images/a.png", None),
+        ("/images/a.png?v=2#top", None),
+        ("images/a.png", None),
+        ("/posts/own.png", None),
+        ("/posts/b/", None),
+        ("//cdn.example/gone.png", None),
+        ("/images/gone.png", "note link: /images/gone.png does not exist (line 4)"),
+        ("images/gone.png", "note link: images/gone.png does not exist (line 4)"),
+        ("/tags/go/", "links not judged"),
+        ("/index.xml", "links not judged"),
+        ("/../../outside.png", "links not judged"),
+    ],
+)
+def test_links_start_from_link_roots(blog, target, expected):
+    others = {"static/images/a.png": "", "content/posts/own.png": "", "content/posts/b.md": ""}
+    rules = {"path": "data/content", "link_roots": ["data/static"]}
+    client = blog({"content/posts/a.md": post(f"![a]({target})", title="a"), **others}, rules)
+    found = client.call("check_article", name="posts/a.md").lines[2:]
+    assert [line[: len(expected)] for line in found] == ([expected] if expected else [])
+
+
+def test_with_no_link_roots_the_report_names_the_setting(notes):
+    assert notes(post("![a](/images/gone.png) [b](/b/)", title="a")) == [
+        "links not judged, as they start with / and link_roots is not set: 2"
+    ]
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        r"![a](C:\Users\me\a.png)",
+        "![a](d:/pictures/a.png)",
+        "![a](file:///home/me/a.png)",
+        "![a](/Users/me/Library/a.png)",
+        r'<img src="C:\Users\me\My Pictures\a.png">',
+    ],
+)
+def test_a_path_on_the_writers_disk_gets_a_note(notes, link):
+    [note] = notes(post(link, title="a"))
+    assert re.fullmatch(r"note link: .* is on the writer's own disk; .*\(line 4\)", note)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"date": "2999-01-02"}, "held back until 2999-01-02"),
+        ({"date": "Jan 2, 2999"}, "held back until Jan 2, 2999"),
+        ({"date": "2020-01-02", "publishDate": "2999/1/2 8:00"}, "held back until 2999/1/2"),
+        ({"expiryDate": "2020-01-02T10:00:00+08:00"}, "expired on 2020-01-02"),
+        ({"date": "2999-01-02", "publishDate": "2020-01-02"}, None),
+        ({"date": "2020-01-02", "expiryDate": "2999-01-02"}, None),
+    ],
+)
+def test_a_post_that_its_engine_holds_back(notes, keys, expected):
+    found = notes(post(**keys))
+    assert len(found) == bool(expected)
+    assert all(line.startswith("note draft:") and expected in line for line in found)
+
+
+def test_a_zone_decides_whether_a_time_has_come(notes):
+    now = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime())
+    assert notes(post(date=f"{now}-02:00"))
+    assert not notes(post(date=f"{now}+02:00"))
+
+
+@pytest.mark.parametrize(
+    ("other", "clashes"),
+    [
+        ({"url": "/about/"}, True),
+        ({"permalink": "About/index.html"}, True),
+        ({"slug": "about"}, False),
+    ],
+)
+def test_two_posts_with_one_address(notes, other, clashes):
+    note = "note slug: /about is also the address of b.md (line 2)"
+    assert notes(post(url="/about"), {"b.md": post(**other)}) == [note] * clashes

@@ -589,6 +589,6 @@ def test_the_client_entry_and_the_queries_of_a_page_work(tmp_path, page):
 def test_the_manuals_config_works(tmp_path):
     config = re.search(r"(?s)```yaml\n(projects:.*?)```", MANUAL)[1]
     text = article(body(han=800, footer="转载请注明出处。"), summary=None, description="d")
-    write_tree(tmp_path, {"projects.yaml": config, "content/posts/a.md": text})
+    write_tree(tmp_path, {"projects.yaml": config, "content/posts/a.md": text, "static/a": ""})
     done = run_cli("--check-articles", cwd=tmp_path, env={"BLOG": tmp_path})
     assert done.returncode == 0 and "1 篇通过" in done.stdout

@@ -78,12 +78,11 @@ def test_a_file_that_git_ignores_is_compared(project):
 @pytest.mark.parametrize(
     ("name", "old", "new", "settings", "reason"),
     [
-        ("a.bin", b"\0a", b"\0b", {}, "binary, of equal size"),
-        ("a.txt", "да".encode("cp1251"), "но".encode("cp1251"), {}, "not valid utf-8"),
+        ("a.txt", b"\xef\xbb\xbf\xe4", b"\xef\xbb\xbf\xed", {}, "not valid utf-8"),
         ("a.txt", "a" * 2000, "b" * 2000, {"max_file_size": 1024}, "over max_file_size"),
         ("a.dat", "a", "bb", {"extensions": [".txt"], "list_unreadable": True}, "name only"),
     ],
-    ids=["binary", "encoding", "large", "name only"],
+    ids=["encoding", "large", "name only"],
 )
 def test_a_file_that_cannot_be_compared_is_named_first(project, name, old, new, settings, reason):
     client = two_folders(project, {name: old, "b.txt": "1"}, {name: new, "b.txt": "2"}, **settings)
@@ -91,6 +90,44 @@ def test_a_file_that_cannot_be_compared_is_named_first(project, name, old, new, 
     assert page.status.startswith(f"[INCOMPLETE: 1 not compared ({reason}")
     assert f"): {name};" in page.status
     assert page.lines == ["M\tb.txt"]
+
+
+def test_binary_and_badly_encoded_files_are_compared_by_their_bytes(project):
+    png, entry, exit_ = b"\x89PNG\r\n\x1a\n\0\0", "Вход".encode("cp1251"), "Уход".encode("cp1251")
+    old = {"same.png": png, "other.png": png + b"a", "same.txt": entry + b"\n", "other.txt": entry}
+    new = {
+        "same.png": png,
+        "other.png": png + b"b",
+        "same.txt": entry + b"\r\n",
+        "other.txt": exit_,
+    }
+    (page,) = compared(two_folders(project, old, new))
+    assert page.lines == ["M\tother.png", "M\tother.txt"]
+    assert "INCOMPLETE" not in page.status
+
+
+def test_bytes_do_not_tell_whether_masked_values_differ(project):
+    def reply(password, **settings):
+        files = [
+            {"db.ini": f"# Вход\npassword={p}\n".encode("cp1251")} for p in ("abc123", password)
+        ]
+        client = two_folders(project, *files, **settings)
+        with fm.Call(client.caller, client.caller.grant.profiles[0], "") as call:
+            assert call.files.binary_digest(("data", "new", "db.ini")) == b""
+        return compared(client)[0].text
+
+    assert reply("abc123") == reply("xyz789")
+    assert "masked values are not compared, in 1 file: db.ini" in reply("xyz789")
+    assert reply("abc123", mask_secrets=False) != reply("xyz789", mask_secrets=False)
+
+
+@pytest.mark.parametrize("second", ["", "b"])
+def test_a_cut_line_says_if_it_differs_further_on(project, second):
+    old = "x" * 9000 + "1" + "y" * 9000 + second + "z" * 9000 + "\n"
+    new = old.replace("1", "2").replace("b", "c")
+    (page,) = compared(two_folders(project, {"a.txt": old}, {"a.txt": new}), "a.txt")
+    assert ("it differs further on, up to column 18002" in page.text) == bool(second)
+    assert ("further on" in page.text) == bool(second)
 
 
 def test_binary_files_differ_by_size(project):

@@ -587,7 +587,8 @@ Date: Thu, 24 Dec 2026 03:10:59 GMT
 def test_an_entry_runs_from_one_timestamp_to_the_next(project, first):
     entry = f"{first}\n{LATER_LINES}"
     client = project({"x.log": f"{first}\n{entry}{first}\n"})
-    assert read(client, "x.log", block_at=entry.count("\n")).payload == entry
+    plain = entry.replace("\x1b[32m", "").replace("\x1b[0m", "")
+    assert read(client, "x.log", block_at=entry.count("\n")).payload == plain
 
 
 @pytest.mark.parametrize("above", [10, 5 * 1024 - 1], ids=["whole", "across-blocks"])

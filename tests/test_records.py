@@ -324,8 +324,12 @@ def samples(project):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_block_at_gives_the_record_that_opens_on_the_line(samples, name):
-    wanted = marked_spans(SAMPLES[name])
-    assert wanted and [block(samples, name, first) for first, _ in wanted] == wanted
+    lines = ["", *MARK.sub("", SAMPLES[name]).split("\n")]
+    spans = marked_spans(SAMPLES[name])
+    assert spans
+    for first, last in spans:
+        is_decorated = lines[first - 1].strip().startswith("@")
+        assert block(samples, name, first) == (first - is_decorated, last)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
