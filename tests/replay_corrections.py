@@ -46,6 +46,17 @@ def corrections_for(release):
 CORRECTIONS = {}
 
 CORRECTIONS["2628a4a"] = [
+    Dropped(
+        "UTF-16 is suggested only for a file that could be so",
+        calls=r"image\.png|data/broken/\*",
+        text=r" If it is UTF-16 text with no BOM, [^.]+\.",
+    ),
+    Changed(
+        "Binary files are compared, and those with masked values named",
+        calls=": compare ",
+        was=r"INCOMPLETE: 1 not compared \(binary, of equal size\): image.png; (6(?= diff))?",
+        now=r"(?<=^\[)7(?= diff)|\nM\timage.png|, in 1 file: db.properties",
+    ),
     # ---- query: only notes, advice and new last columns
     Added(
         "Rows have new columns, which come last",
