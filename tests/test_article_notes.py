@@ -652,3 +652,8 @@ def test_a_zone_decides_whether_a_time_has_come(notes):
 def test_two_posts_with_one_address(notes, other, clashes):
     note = "note slug: /about is also the address of b.md (line 2)"
     assert notes(post(url="/about"), {"b.md": post(**other)}) == [note] * clashes
+
+
+def test_hugos_figure_is_an_image(notes):
+    figures = '{{< figure src="gone.png" title="a" >}}\n\n{{</* figure src="shown.png" */>}}'
+    assert notes(post(figures, title="a")) == ["note link: gone.png does not exist (line 4)"]
