@@ -295,6 +295,14 @@ def test_and_says_nothing_of_the_kind_of_good_xml(project, text):
     assert "formed" not in project({"a.xml": text}).call("describe_file", path="data/a.xml").text
 
 
+@pytest.mark.parametrize(
+    "text", ['id,name\n"1" ,"a ""b"""\t\n', "id\tname\n\\N\ta\\tb\n", 'id\tname\n1\t"Al" Y\n']
+)
+def test_describe_reads_odd_tables_on_every_python(project, text):
+    status = project({"a.csv": text}).call("describe_file", path="data/a.csv").status
+    assert "2 columns: id, name; 1 row" in status
+
+
 @pytest.mark.parametrize(("name", "mark"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
 def test_describe_gives_a_tables_columns_and_rows(project, name, mark):
     text = 'id,name\n1,"two\nlines"\n2,Wolf\n'.replace(",", mark)
