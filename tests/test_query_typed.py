@@ -189,3 +189,11 @@ def test_a_match_in_a_log_has_the_time_of_its_entry(project, line, written, clea
     for typed, time in ((False, written), (True, clean)):
         result = client.call("query", tables=tables, sql="select c1, _time from t", typed=typed)
         assert result.lines[1:] == ["0\t", f"1\t{time}"]
+
+
+def test_a_long_cell_that_ends_like_a_time_is_not_remembered_as_a_day():
+    fm.as_day.cache_clear()
+    assert fm.as_moment(fm.DAY_FIRST, "x" * 10_000 + " 21:13:00", set()) is None
+    assert fm.as_day.cache_info().currsize == 0
+    assert fm.as_moment(fm.DAY_FIRST, "25.12.2026 21:13:00", set()) == "2026-12-25 21:13:00"
+    assert fm.as_day.cache_info().currsize == 1
