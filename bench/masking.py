@@ -34,10 +34,10 @@ UNITS = (
 )
 
 
-def load(path: Path, name: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, path)
+def load(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    sys.modules[path.stem] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -49,17 +49,17 @@ def cost_of(work: Callable[[], object]) -> Cost:
     return Cost(time.perf_counter() - wall, time.process_time() - cpu)
 
 
-def count_secrets(today: ModuleType, text: str, syntax: str) -> int:
-    spans = today.find_secrets(text, [syntax] if syntax else [], today.Clock(math.inf))
+def count_secrets(product: ModuleType, text: str, syntax: str) -> int:
+    spans = product.find_secrets(text, [syntax] if syntax else [], product.Clock(math.inf))
     return sum(1 for _ in spans)
 
 
-def growth(today: ModuleType, runs: int) -> Table:
+def growth(product: ModuleType, runs: int) -> Table:
     columns = ("Text repeats", "Syntax", "50 KB", "500 KB", "Ratio")
     table = Table("Masking at ten times the size", columns)
     for unit, syntax in UNITS:
         text = unit * (SMALL_CHARS // len(unit))
-        ways = [functools.partial(count_secrets, today, text * n, syntax) for n in (1, 10)]
+        ways = [functools.partial(count_secrets, product, text * n, syntax) for n in (1, 10)]
         small, large = in_turns(runs, *(functools.partial(cost_of, way) for way in ways))
         ratio = times(large.cpu / small.cpu)
         table.add(f"`{unit!r}`", syntax or "any", ms(small.cpu), ms(large.cpu), ratio)
@@ -68,4 +68,4 @@ def growth(today: ModuleType, runs: int) -> Table:
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    yield growth(load(MODULE, "today"), options.runs)
+    yield growth(load(MODULE), options.runs)

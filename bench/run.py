@@ -35,7 +35,7 @@ class Needs(NamedTuple):
 PARTS = {
     "search": Needs(any_option=ANY_CORPUS, programs=("rg",)),
     "release": Needs(any_option=ANY_CORPUS),
-    "regexes": Needs(any_option=("datapack", "prose"), programs=("rg",)),
+    "regexes": Needs(("datapack",), programs=("rg",)),
     "query": Needs(("datapack",), programs=("xmlstarlet",)),
     "loading": Needs(("datapack",)),
     "live_log": Needs(programs=("grep", "awk")),
