@@ -94,9 +94,9 @@ def prose(root: Path, seed: int) -> Corpus:
     return Corpus("Prose", root, work, russian[0])
 
 
-def each_corpus(options: Namespace) -> Iterator[Corpus]:
-    """Those that the options name. --quick leaves out the whole Linux tree, and keeps its tenth."""
-    if options.linux and not options.quick:
+def each_corpus(options: Namespace, *, whole_linux: bool) -> Iterator[Corpus]:
+    """Those that the options name. A tenth of Linux comes with or without the whole."""
+    if options.linux and whole_linux:
         yield linux(WHOLE_LINUX, options.linux, options.seed)
     if options.linux:
         with tenth_of(options.linux) as copy:

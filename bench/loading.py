@@ -9,26 +9,28 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from live_log import BY_HOUR, HOUR_REGEX, write_access_log
 from measure import Cost, in_turns, median_cost, run_timed
-from query import (
-    CSV_BYTES,
-    MONSTERS,
-    NPC_FOLDER,
-    PATIENCE_S,
-    SALES,
-    Question,
-    make_old,
-    timed_query,
-    write_sales,
-)
+from query import MONSTERS, NPC_FOLDER, PATIENCE_S, Question, make_old, timed_query
 from release import COLUMNS, add_row
 from report import Table, times
 from servers import MODULE, RELEASE, ROOT, released_module, scratch, serving
 
+FILE_BYTES = 30_000_000
 DUMP_ROWS = 100_000
 ROW_COUNT = Question([{"name": "t", "path": f"{ROOT}/*.sql"}], "select count(*) from t", "")
+SALES = Question(
+    [{"name": "sales", "path": f"{ROOT}/sales.csv"}],
+    "select city, count(*), sum(amount) from sales group by city order by city",
+    "",
+)
+
+
+class Loaded(NamedTuple):
+    cost: Cost
+    lines: tuple[str, ...]
 
 
 def write_dump(path: Path, statement: str, rows_in_each: int) -> None:
@@ -43,9 +45,22 @@ def write_dump(path: Path, statement: str, rows_in_each: int) -> None:
     path.write_text("".join(statements), encoding="utf-8")
 
 
+def write_sales(path: Path, seed: int) -> None:
+    rng = random.Random(seed)
+    with path.open("w") as file:
+        file.write("id,day,city,amount,price,note\n")
+        number = 0
+        while file.tell() < FILE_BYTES:
+            for _ in range(1000):
+                number += 1
+                day = f"2026-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}"
+                sale = f"city{rng.randrange(50)},{rng.randrange(1000)},{rng.random() * 100:.2f}"
+                file.write(f'{number},{day},{sale},"order {rng.getrandbits(64):x}, paid"\n')
+
+
 def add_first_query(
     table: Table, name: str, root: Path, question: Question, released: Path, runs: int
-) -> Cost:
+) -> Loaded:
     answers: set[tuple[str, ...]] = set()
 
     def first_query(module: Path) -> Cost:
@@ -60,13 +75,18 @@ def add_first_query(
     today, release = in_turns(runs, *ways)
     add_row(table, name, today, release)
     table.check(len(answers) == 1, f"{name}: the rows differ from the release's")
-    return today
+    return Loaded(today, answers.pop())
 
 
-def add_duckdb(table: Table, name: str, today: Cost, root: Path, sql: str) -> None:
-    if shutil.which("duckdb"):
-        peer = median_cost([run_timed(["duckdb", "-c", sql], root)[0] for _ in range(3)])
-        table.notes.append(f"{name} takes {times(today.wall / peer.wall)} DuckDB's time.")
+def add_duckdb(table: Table, name: str, today: Loaded, root: Path, sql: str) -> None:
+    if not shutil.which("duckdb"):
+        return
+    program = ["duckdb", "-csv", "-noheader", "-c", sql]
+    costs, outputs = zip(*(run_timed(program, root) for _ in range(3)))
+    rows = outputs[0].decode().replace(",", "\t").splitlines()
+    table.check(sorted(today.lines) == sorted(rows), f"{name}: the rows differ from DuckDB's")
+    ratio = times(today.cost.wall / median_cost(costs).wall)
+    table.notes.append(f"{name} takes {ratio} DuckDB's time.")
 
 
 def write_payments(path: Path) -> None:
@@ -74,7 +94,7 @@ def write_payments(path: Path) -> None:
     rng = random.Random(1)
     with path.open("w", encoding="utf-8") as file:
         file.write("id;paid;city;amount\n")
-        for number in range(CSV_BYTES // 45):
+        for number in range(FILE_BYTES // 45):
             paid = time.strftime("%d.%m.%Y %H:%M:%S", time.gmtime(1_700_000_000 + 37 * number))
             amount = f"{rng.randrange(1, 99)} {rng.randrange(1000):03},{rng.randrange(100):02}"
             file.write(f"{number};{paid};city{rng.randrange(50)};{amount}\n")
@@ -120,8 +140,8 @@ def run(options: Namespace) -> Iterator[Table]:
             write_sales(root / "sales.csv", options.seed)
             today = add("30 MB of CSV", root, SALES)
             add_duckdb(table, "The CSV", today, root, SALES.sql.replace("sales", "'sales.csv'"))
-            write_access_log(root / "access.log", 100_000_000)
-            today = add("A 100 MB log by hour", root, BY_HOUR)
+            write_access_log(root / "access.log", FILE_BYTES)
+            today = add("30 MB of log, by hour", root, BY_HOUR)
             lines = (
                 "read_csv('access.log', header = false, delim = '\t', quote = '', names = ['l'])"
             )

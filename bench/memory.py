@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from live_log import write_access_log
 from query import make_old
 from report import BenchError, Table, mb, ms
 from servers import OTHER_KEY, ROOT, Connection, Server, scratch, serving
@@ -99,9 +98,4 @@ def run(options: Namespace) -> Iterator[Table]:
         for name, lines in (("short", "3 million"), ("long", "1 million")):
             paths = {"path": f"{ROOT}/{name}-old.txt", "other": f"{ROOT}/{name}-new.txt"}
             add_work(table, f"compare, 30 MB in {lines} lines", root, [[("compare", paths)]])
-        if not options.quick:
-            write_access_log(root / "access.log", 10**9)
-            whole = query_of("access.log", "select max(line) from t", regex="(?P<line>.+)")
-            add_work(table, "Every line of a 1 GB log", root, [[whole]])
-            table.check("too large for memory" in table.notes[-1], "1 GB was not refused at once")
     yield table

@@ -1,9 +1,8 @@
-"""query beside xmlstarlet on the datapack's NPCs, and beside DuckDB on a large CSV file."""
+"""query beside xmlstarlet on the datapack's NPCs."""
 
 from __future__ import annotations
 
 import os
-import random
 import shutil
 import time
 from argparse import Namespace
@@ -18,7 +17,6 @@ from servers import ROOT, Server, scratch, serving
 
 COLUMNS = ("Work", "Server, wall / CPU ms", "Peer, wall / CPU ms", "Server's wall time")
 NPC_FOLDER = "game/data/stats/npcs"
-CSV_BYTES = 30_000_000
 PATIENCE_S = 300  # so that each figure is of one call
 
 
@@ -36,11 +34,6 @@ MONSTERS = Question(
 MONSTERS_XPATH = (
     *("-m", "/list/npc[@type = 'L2Monster' and @level >= 70 and @level <= 75]"),
     *("-v", "@id", "-o", "\t", "-v", "acquire/@expRate", "-n"),
-)
-SALES = Question(
-    [{"name": "sales", "path": f"{ROOT}/sales.csv"}],
-    "select city, count(*), sum(amount) from sales group by city order by city",
-    "select max(price) from sales where day > '2026-06'",
 )
 
 
@@ -151,40 +144,8 @@ def add_scaling(table: Table, rounds: list[Round], large: Round) -> None:
     )
 
 
-def write_sales(path: Path, seed: int) -> None:
-    rng = random.Random(seed)
-    with path.open("w") as file:
-        file.write("id,day,city,amount,price,note\n")
-        number = 0
-        while file.tell() < CSV_BYTES:
-            for _ in range(1000):
-                number += 1
-                day = f"2026-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}"
-                sale = f"city{rng.randrange(50)},{rng.randrange(1000)},{rng.random() * 100:.2f}"
-                file.write(f'{number},{day},{sale},"order {rng.getrandbits(64):x}, paid"\n')
-
-
-def add_sales(table: Table, options: Namespace) -> None:
-    with scratch() as root:
-        write_sales(root / "sales.csv", options.seed)
-        sql = SALES.sql.replace("from sales", "from 'sales.csv'")
-        rounds, peer = [], []
-        for _ in range(min(options.runs, 3)):
-            rounds.append(one_round(root, SALES, root / "sales.csv"))
-            cost, output = run_timed(["duckdb", "-csv", "-noheader", "-c", sql], root)
-            peer.append(cost)
-        expected = output.decode().replace(",", "\t").splitlines()
-        table.check(rounds[0].lines == expected, "the sums of the CSV file")
-        add_rounds(table, "30 MB of CSV, beside DuckDB", rounds, peer)
-        add_delays(table, "the CSV file", root, SALES)
-
-
 def run(options: Namespace) -> Iterator[Table]:
     table = Table("Query", COLUMNS)
     add_npcs(table, options.datapack / NPC_FOLDER, options)
-    if shutil.which("duckdb"):
-        add_sales(table, options)
-    else:
-        table.notes.append("The CSV file is left out: it needs duckdb on PATH.")
-    table.notes.append("A peer starts and reads its files for each question. Masking is on.")
+    table.notes.append("The peer starts and reads its files for each question. Masking is on.")
     yield table

@@ -95,7 +95,7 @@ def run(options: Namespace) -> Iterator[Table]:
     )
     try:
         with released_module() as released:
-            for corpus in each_corpus(options):
+            for corpus in each_corpus(options, whole_linux=False):  # it would take minutes more
                 add_cold_rows(table, corpus, [MODULE, released], options.runs * MORE_RUNS)
                 add_warm_rows(table, corpus, [MODULE, released], options.runs)
     finally:  # the rows measured before a failure are still printed

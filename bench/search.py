@@ -43,7 +43,7 @@ def run(options: Namespace) -> Iterator[Table]:
     probed = TENTH_OF_LINUX if options.quick else WHOLE_LINUX
     builds: dict[str, Build] = {}
     try:
-        for corpus in each_corpus(options):
+        for corpus in each_corpus(options, whole_linux=not options.quick):
             comparison = Comparison(speed, corpus.root, options.runs)
             speed.notes.append(comparison.describe(corpus.name))
             with serving(corpus.root) as server:
