@@ -23,7 +23,7 @@ projects:
     paths:                      # absolute folders; ${VAR} and ~ expand
       - ${GAME_DATA_DIR}        # clients see only the last part of the path
       # - {path: "${LOGIN_DATA_DIR}", as: login-data}   # "as" gives a root another name
-    extensions: [.xml, .htm, .html, .csv, .yaml, .properties, .log, .log.*]   # or ["*"]; .log.* adds x.log.2.gz
+    extensions: [.xml, .htm, .html, .csv, .yaml, .properties, .log, .log.*]   # or ["*"]; .log.* adds x.log.2.gz; dumps need .sql or .sql.gz
     exclude: ["**/secrets/**", "**/backup/**"]   # a glob that starts with * needs its quotes
     api_keys: ["${FM_KEY_GAME}"]   # or the sha256: line that --new-key prints
     # file_names: [Makefile]    # whole names to serve besides the extensions
