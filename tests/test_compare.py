@@ -106,6 +106,24 @@ def test_binary_and_badly_encoded_files_are_compared_by_their_bytes(project):
     assert "INCOMPLETE" not in page.status
 
 
+SECRET_LOG = "".join(f"{number} password=hunter{number}x\n" for number in range(50))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "reason"),
+    [
+        ("a.log", SECRET_LOG.encode("utf-16-le") + b"a", "not valid utf-16-le"),
+        ("a.log.gz", gzip.compress(SECRET_LOG.encode("utf-16-le") + b"a")[:-8], "the gzip data"),
+    ],
+    ids=["encoding", "gzip"],
+)
+def test_a_masked_file_that_has_no_other_reading_does_not_end_the_call(project, name, data, reason):
+    old, new = {name: data, "b.txt": "1"}, {name: data, "b.txt": "2"}
+    (page,) = compared(two_folders(project, old, new, encoding={"a.log*": "utf-16-le"}))
+    assert page.status.startswith(f"[INCOMPLETE: 1 not compared ({reason}")
+    assert page.lines == ["M\tb.txt"]
+
+
 def test_bytes_do_not_tell_whether_masked_values_differ(project):
     def reply(password, **settings):
         files = [
