@@ -249,9 +249,9 @@ def test_neither_a_statement_nor_a_table_passes_the_memory_limit(tmp_path):
 
 
 def test_the_cache_drops_the_longest_unused_first():
-    cache = fm.LruCache(20)
+    cache = fm.LruCache(2)
     for key in "abca":
-        cache.put(key, key, 10)
+        cache.put(key, key)
     assert [cache.take(key) for key in "abc"] == ["a", None, "c"]
 
 
