@@ -16,7 +16,7 @@ MANUAL = (REPO / "docs/articles.md").read_text(encoding="utf-8")
 KEYS = {"title": "题" * 20, "tags": "[a, b, c, d]", "summary": "s", "slug": "s", "category": "c"}
 CODE, TABLE, QUOTE = "```sh\nls\n```", "| a | b |\n|---|---|\n| 1 | 2 |", "> the end"
 OPTIONS = {option.name: option for option in fields(fm.ArticleRules)}
-RULES = [name for name, check in fm.ARTICLE_CHECKS.items() if not check.is_note]
+RULES = list(fm.RULE_CHECKS)
 needs_tomllib = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs tomllib")
 
 
