@@ -78,7 +78,7 @@ class Pair:
 
     @property
     def fault(self):
-        return self.index._catalog.watch_fault
+        return self.index._catalog.watcher.fault
 
 
 def need_inotify(pair):
