@@ -136,7 +136,7 @@ def by_product(text: str, is_mdx: bool) -> Facts:
         keys = fm.read_front_matter(text, needed=["title", "tags"]).keys
         facts = {"title": fm.text_of_key(keys, "title"), "tags": len(fm.tags_of(keys))}
     body_start = fm.front_matter_bounds(text).body_start
-    return {**facts, "slug": fm.slug_in(text), **scanned_blocks(text, body_start, is_mdx)}
+    return {**facts, "slug": fm.slug_and_url(text)[0], **scanned_blocks(text, body_start, is_mdx)}
 
 
 def differences_in(path: Path, served: str) -> Iterator[str]:
