@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import threading
 import time
 
 import pytest
@@ -657,3 +658,26 @@ def test_two_posts_with_one_address(notes, other, clashes):
 def test_hugos_figure_is_an_image(notes):
     figures = '{{< figure src="gone.png" title="a" >}}\n\n{{</* figure src="shown.png" */>}}'
     assert notes(post(figures, title="a")) == ["note link: gone.png does not exist (line 4)"]
+
+
+def test_one_blogs_search_for_slugs_does_not_hold_up_anothers(blog, monkeypatch):
+    slow, quick = (
+        blog({"a.md": post(slug="a"), name: post(slug="a")}) for name in ("b.md", "c.md")
+    )
+    is_stuck, may_go_on, real_open = threading.Event(), threading.Event(), os.open
+    was_released = []
+
+    def stuck_open(path, *arguments, **options):
+        if os.fsdecode(path).endswith("b.md"):
+            is_stuck.set()
+            was_released.append(may_go_on.wait(5))
+        return real_open(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", stuck_open)
+    caller = threading.Thread(target=lambda: slow.call("check_article", name="a.md"))
+    caller.start()
+    assert is_stuck.wait(30)
+    assert "is also the slug of c.md" in quick.call("check_article", name="a.md").text
+    may_go_on.set()
+    caller.join()
+    assert was_released == [True]
