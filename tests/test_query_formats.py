@@ -367,3 +367,9 @@ def test_encoding_is_the_tables_own(ask):
     content = "id,name\n1,Вася\n".encode("cp1251")
     assert "bytes are not valid utf-8; give encoding" in ask("a.csv", content).status
     assert records(ask("a.csv", content, encoding="windows-1251")) == [{"id": "1", "name": "Вася"}]
+
+
+def test_a_column_that_a_wrong_encoding_hides_names_the_cause(ask):
+    data = "имя,цена\nмеч,5\n".encode("cp1251")
+    assert "give the table an encoding" in ask("a.csv", data, "select цена from t").text
+    assert ask("a.csv", data, "select цена from t", encoding="cp1251").lines[1:] == ["5"]

@@ -252,3 +252,14 @@ def test_compare_pairs_lines_only_where_there_is_room_and_else_is_refused(projec
     assert (
         "FM_MAX_QUERY_MEMORY" in client.call("compare", path="data/a.txt", other="data/b.txt").text
     )
+
+
+def test_the_numbers_that_median_holds_count_against_the_limit(tmp_path):
+    root = write_tree(tmp_path / "data", {"a.csv": "n\n" + "".join(f"{n}\n" for n in range(500))})
+    tables = [{"name": "t", "path": "data"}]
+    with Stdio(tmp_path, root, env={"FM_MAX_QUERY_MEMORY": "8 MiB"}) as server:
+        refused = server.call("query", tables=tables, sql="select median(a.n) from t a, t b")
+        assert "needs more memory" in refused.text
+        assert (
+            server.call("query", tables=tables, sql="select median(n) from t").lines[1] == "249.5"
+        )

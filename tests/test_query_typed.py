@@ -197,3 +197,10 @@ def test_a_long_cell_that_ends_like_a_time_is_not_remembered_as_a_day():
     assert fm.as_day.cache_info().currsize == 0
     assert fm.as_moment(fm.DAY_FIRST, "25.12.2026 21:13:00", set()) == "2026-12-25 21:13:00"
     assert fm.as_day.cache_info().currsize == 1
+
+
+def test_a_few_numbers_among_many_names_bring_no_note(over):
+    names = [f"Sword of {n}" for n in range(300)]
+    assert NO_NOTE.fullmatch(over([*names, "57"], "select x from t limit 1").status)
+    assert "not a number" in over([*names, "57"], "select sum(x) from t").status
+    assert "stays text" in over([*names[:3], "57"], "select x from t limit 1").status
