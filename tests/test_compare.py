@@ -335,3 +335,16 @@ def test_a_long_insertion_among_repetitive_lines_is_one_change():
     old = rng.choices("abc", k=3000)
     new = ["x", *old[:500], *rng.choices("abc", k=300), *old[500:], "x"]
     assert changed_lines(old, new) == 302
+
+
+def test_a_cut_line_whose_end_is_shown_does_not_differ_further_on(project):
+    line = "x" * 9000
+    files = {"a.txt": f"{line}1\n"}, {"a.txt": f"{line}{'2' * 9000}\n"}
+    (page,) = compared(two_folders(project, *files), "a.txt")
+    assert page.text.count("further on") == 1 and "up to column 18000" in page.text
+
+
+def test_a_page_names_only_its_own_masked_files(project):
+    old, new = ({f"{n}.ini": f"password=hunter2\nn={side}\n" for n in "abc"} for side in (1, 2))
+    first, second = compared(two_folders(project, old, new, max_entries=2))
+    assert "in 2 files: a.ini, b.ini" in first.status and "in 1 file: c.ini" in second.status
