@@ -74,6 +74,22 @@ def test_a_grown_log_is_read_from_its_last_chunk(project, chunks_read):
     assert chunks_read[0] == last > 4
 
 
+def test_a_slow_call_brings_no_stale_rows_of_a_log_back(project, monkeypatch):
+    client = project({"a.log": entries(0, 6000)})
+    keep = fm.TableSource.keep
+
+    def keep_after_another_call(source):
+        monkeypatch.setattr(fm.TableSource, "keep", keep)
+        append(client.root / "a.log", entries(6000, 6010))
+        client.call("query", tables=LOG, sql=SUMMARY)
+        keep(source)
+
+    monkeypatch.setattr(fm.TableSource, "keep", keep_after_another_call)
+    client.call("query", tables=LOG, sql=SUMMARY)
+    append(client.root / "a.log", entries(6010, 6020))
+    assert client.call("query", tables=LOG, sql="select count(n) from t").lines[1:] == ["6020"]
+
+
 def test_half_a_line_or_letter_is_read_again(project):
     client = project({"a.log": entries(0, 6000)})
     pieces = ["  ERROR n=1", "23\n", "я".encode()[:1], "я\n".encode()[1:], entries(0, 2000)]
