@@ -373,3 +373,9 @@ def test_a_column_that_a_wrong_encoding_hides_names_the_cause(ask):
     data = "имя,цена\nмеч,5\n".encode("cp1251")
     assert "give the table an encoding" in ask("a.csv", data, "select цена from t").text
     assert ask("a.csv", data, "select цена from t", encoding="cp1251").lines[1:] == ["5"]
+
+
+def test_a_property_that_is_one_blank_does_not_swallow_the_next(ask):
+    text = "sep=\\ \nnext=1,\\ \n  2\nlast=\\\n 3\n"
+    rows = ask("a.properties", text, "select key, value from t").lines[1:]
+    assert rows == ["sep\t", "next\t1,2", "last\t3"]
