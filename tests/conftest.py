@@ -1,10 +1,25 @@
+import gc
 import itertools
 
+import mcp_client
 import pytest
 from clients.sample import serve_sample
-from harness import Local, write_config, write_tree
+from forks import Launcher
+from harness import MODULE, Local, write_config, write_tree
 
 import filemanager_mcp as fm
+
+
+def pytest_collection_finish():
+    """What pytest has collected stays to the end, so the garbage collector need not look at it."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    with Launcher(MODULE) as launcher, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mcp_client, "start_process", launcher.start)
+        yield
 
 
 @pytest.fixture(autouse=True)

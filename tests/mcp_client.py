@@ -30,6 +30,7 @@ RELEASES = ("dd84115", "2628a4a")  # the commits of versions 1.0.0 and 1.1.0
 KEY = "test-key-0123456789abcdef"
 OWN_VARIABLE = re.compile(r"FM_\w+|ARTICLES_\w+|PORT|PROJECTS_CONFIG")
 MAX_PAGES = 5000
+start_process: Callable[..., subprocess.Popen[Any]] = subprocess.Popen  # conftest.py has a quicker
 
 
 def released_file(release: str, name: str) -> bytes | None:
@@ -66,15 +67,15 @@ def run_cli(
     stdin: str = "",
     module: Path = MODULE,
 ) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        command(*arguments, module=module),
-        cwd=cwd,
-        env=clean_env(**(env or {})),
-        input=stdin,
-        capture_output=True,
-        encoding="utf-8",
-        timeout=120,
-    )
+    launch = command(*arguments, module=module)
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    variables = clean_env(**(env or {}))
+    with start_process(launch, cwd=cwd, env=variables, encoding="utf-8", **pipes) as process:
+        try:
+            output, errors = process.communicate(stdin, timeout=120)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(launch, process.returncode, output, errors)
 
 
 def wait_for(condition: Callable[[], Value], timeout_s: float = 30) -> Value:
@@ -153,7 +154,7 @@ class Process(Client):
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         with self._log.open("wb") as log:
             streams.setdefault("stdout", log)
-            self.process = subprocess.Popen(
+            self.process = start_process(
                 launch, cwd=folder, env=clean_env(**(env or {})), stderr=log, **streams
             )
 
