@@ -1,11 +1,12 @@
 import gc
 import itertools
+import os
 
 import mcp_client
 import pytest
 from clients.sample import serve_sample
 from forks import Launcher
-from harness import MODULE, Local, write_config, write_tree
+from harness import MODULE, Local, VirtualTime, write_config, write_tree
 
 import filemanager_mcp as fm
 
@@ -51,6 +52,43 @@ def project(tmp_path):
     yield make
     for client in clients:
         client.close()
+
+
+@pytest.fixture
+def virtual_time(monkeypatch):
+    monkeypatch.setattr(fm, "time", VirtualTime())
+    return fm.time
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The length of each read from the disk."""
+    lengths, read = [], os.read
+
+    def counting(fd, length):
+        data = read(fd, length)
+        lengths.append(len(data))
+        return data
+
+    monkeypatch.setattr(os, "read", counting)
+    return lengths
+
+
+@pytest.fixture
+def slow_disk(virtual_time, monkeypatch):
+    """slow_disk(bytes_per_second): from now on, reading takes virtual time, and nothing else."""
+
+    def slow_down(bytes_per_second):
+        read = os.read
+
+        def slow_read(fd, length):
+            data = read(fd, length)
+            virtual_time.now += len(data) / bytes_per_second
+            return data
+
+        monkeypatch.setattr(os, "read", slow_read)
+
+    return slow_down
 
 
 @pytest.fixture

@@ -1,5 +1,8 @@
 """What the tests share: file trees, an in-process client, and all of mcp_client.py."""
 
+import threading
+import time
+
 from mcp_client import (
     KEY,
     MODULE,
@@ -29,6 +32,7 @@ __all__ = [
     "Process",
     "Result",
     "Stdio",
+    "VirtualTime",
     "clean_env",
     "command",
     "records",
@@ -69,6 +73,34 @@ def is_idle(index):
 
 def wait_idle(index):
     return wait_for(lambda: is_idle(index))
+
+
+class VirtualTime:
+    """Stands in for the module `time`. In the test's thread, time passes only as the test says."""
+
+    def __init__(self):
+        self.now = time.monotonic()
+        self._step = 0
+        self._thread = threading.current_thread()
+
+    def __getattr__(self, name):
+        return getattr(time, name)
+
+    def monotonic(self):
+        if threading.current_thread() is not self._thread:
+            return time.monotonic()
+        self.now += self._step
+        return self.now
+
+    def stretch(self, work, seconds):
+        """Run the work, and from now on let the like of it take so long. Returns its result.
+
+        Time passes whenever it is read, however often the product chooses to do that.
+        """
+        start, self._step = self.now, 2**-20
+        result = work()
+        self._step *= seconds / (self.now - start)
+        return result
 
 
 class Local(Client):

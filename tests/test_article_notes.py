@@ -188,11 +188,10 @@ def test_a_slug_that_was_not_compared_with_all_says_so(blog, limit, cause):
     assert "INCOMPLETE" not in blog(files).call("check_article", name="a.md").text
 
 
-def test_the_search_for_slugs_keeps_the_deadline(blog, monkeypatch):
-    client = blog({"a.md": post(slug="a"), "b.md": post(slug="a")})
-    monkeypatch.setattr(
-        fm.Clock, "restarted", lambda _, share=1: fm.Clock(60 if share == 1 else -1)
-    )
+def test_the_search_for_slugs_keeps_the_deadline(blog, slow_disk):
+    others = {f"b{n}.md": post(slug=f"b{n}") for n in range(20)}
+    client = blog({"a.md": post(slug="a"), **others, "z.md": post(slug="a")}, search_timeout=10)
+    slow_disk(bytes_per_second=len(post(slug="a")))
     result = client.call("check_article", name="a.md")
     assert "INCOMPLETE" in result.status and "search_timeout" in result.status
     assert result.lines[1] == "All checks passed."
@@ -458,16 +457,9 @@ def test_a_long_summary_counts_the_findings_of_each_post(project):
     assert sorted(result.lines[2:]) == [f"{name}\t7, note link" for name in files]
 
 
-def test_a_summary_that_ran_out_of_time_says_so_first(blog, monkeypatch):
+def test_a_summary_that_ran_out_of_time_says_so_first(blog, slow_disk):
     client = blog(MIXED)
-    review = fm.Blog.review
-
-    def review_and_expire(self, parts):
-        result = review(self, parts)
-        monkeypatch.setattr(fm.Clock, "is_over", lambda _: True)
-        return result
-
-    monkeypatch.setattr(fm.Blog, "review", review_and_expire)
+    slow_disk(bytes_per_second=0.01)
     status = client.call("check_article", name="*", summary=True).status
     assert status.startswith("[INCOMPLETE") and "of 4" in status and "1 checked" in status
 

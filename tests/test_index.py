@@ -636,17 +636,11 @@ def test_a_running_search_keeps_files_that_a_later_one_finds_changed(pair):
 
 @pytest.mark.parametrize("indexed", [False, True], ids=["plain", "indexed"])
 @pytest.mark.parametrize("manner", [{}, {"regex": True, "context": 1}, {"mode": "files"}], ids=str)
-def test_a_search_that_meets_its_deadline_can_be_continued(pair, monkeypatch, indexed, manner):
+def test_a_search_that_meets_its_deadline_can_be_continued(pair, virtual_time, indexed, manner):
     text = "".join(f"{'needle' if n % 9 == 0 else 'hay'} {n}\n" for n in range(150))
-    twins = pair({f"t{n}.txt": text for n in range(4)}).settle()
+    twins = pair({f"t{n}.txt": text for n in range(4)}, search_timeout=0.1).settle()
     client = twins.client if indexed else twins.plain
-    whole = client.call("search_text", query="needle", **manner)
-
-    def take_turn(clock):  # after a few looks at it, so that the test needs no real time
-        clock.looks = getattr(clock, "looks", 0) + 1
-        return clock.looks <= 4
-
-    monkeypatch.setattr(fm.Clock, "take_turn", take_turn)
+    whole = virtual_time.stretch(lambda: client.call("search_text", query="needle", **manner), 0.8)
     pages = client.pages("search_text", query="needle", **manner)
     assert len(pages) > 3 and all("search_timeout" in page.status for page in pages[:-1])
     assert by_file(pages) == by_file([whole]) != {}

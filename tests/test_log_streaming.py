@@ -1,6 +1,8 @@
 """A streamed log gives the answers of the same bytes read whole. Pages are made tiny for that."""
 
+import contextlib
 import gzip
+import operator
 import random
 import re
 import sys
@@ -109,21 +111,21 @@ class Twins:
             self._files = {"app.log.gz": in_members(self.rng, self.data)}
         self._streamed = None
         self.text = text_of(self.whole("read_file"))
-        self.line_count = fm.count_lines(self.text)
+        self.line_count = len(self.text.removesuffix("\n").split("\n"))
 
     def limit(self, name):
         self._streamed = self._project(self._files, **self._settings, **LIMITS[name])
 
     def whole(self, tool, **arguments):
-        self._monkeypatch.setattr(fm, "WHOLE_LOG_BYTES", sys.maxsize)
+        set_size(self._monkeypatch, "WHOLE_LOG_BYTES", sys.maxsize)
         return pages_of(self._whole, tool, PATH, arguments)
 
     def streamed(self, tool, **arguments):
-        self._monkeypatch.setattr(fm, "WHOLE_LOG_BYTES", 0)
+        set_size(self._monkeypatch, "WHOLE_LOG_BYTES", 0)
         return pages_of(self._streamed, tool, self._path, arguments)
 
     def resource(self):
-        self._monkeypatch.setattr(fm, "WHOLE_LOG_BYTES", 0)
+        set_size(self._monkeypatch, "WHOLE_LOG_BYTES", 0)
         reply = self._streamed.rpc("resources/read", {"uri": f"fm://p/{self._path}"})
         return reply["result"]["contents"][0]["text"]
 
@@ -167,13 +169,29 @@ def count_of(pages):
     return sum(int(row.rpartition("\t")[2]) for row in first_rows)
 
 
+# The module's sizes, scaled down. One that is gone fails the test below, and no other for that.
+TINY = {
+    "SEGMENT_BYTES": PAGE,
+    "LINE_OVERLAP": PAGE // 8,
+    "OUTLINE_CHUNKS": 4,
+    "_GzipSegments.SEGMENTS_BETWEEN_STATES": 4,
+    "NearbyLines.MAX_CHUNKS": 64,
+}
+
+
+def set_size(monkeypatch, name, value):
+    with contextlib.suppress(AttributeError, ImportError):
+        monkeypatch.setattr(f"{fm.__name__}.{name}", value)
+
+
 @pytest.fixture(autouse=True)
 def tiny_pages(monkeypatch):
-    monkeypatch.setattr(fm, "SEGMENT_BYTES", PAGE)
-    monkeypatch.setattr(fm, "LINE_OVERLAP", PAGE // 8)
-    monkeypatch.setattr(fm, "OUTLINE_CHUNKS", 4)
-    monkeypatch.setattr(fm._GzipSegments, "SEGMENTS_BETWEEN_STATES", 4)
-    monkeypatch.setattr(fm.NearbyLines, "MAX_CHUNKS", 64)
+    for name, value in TINY.items():
+        set_size(monkeypatch, name, value)
+
+
+def test_the_sizes_that_are_set_here_exist():
+    assert operator.attrgetter(*TINY, "WHOLE_LOG_BYTES", "COUNTED_CHUNKS")(fm)
 
 
 def cases():
@@ -232,7 +250,7 @@ def test_start_column(limited):
 
 @pytest.mark.parametrize("counted_blocks", [2, 512])
 def test_tails(log, monkeypatch, counted_blocks):
-    monkeypatch.setattr(fm, "COUNTED_CHUNKS", counted_blocks)
+    set_size(monkeypatch, "COUNTED_CHUNKS", counted_blocks)
     for tail in (1, 2, log.some_line(), log.line_count, log.line_count + 5):
         expected = text_of(log.whole("read_file", tail=tail))
         assert text_of(log.streamed("read_file", tail=tail)) == expected, tail

@@ -52,21 +52,6 @@ def files_with(client, query):
     return {row.partition("\t")[0].removeprefix("data/") for row in rows}
 
 
-@pytest.fixture
-def reads(monkeypatch):
-    """The length of each read of a project's file."""
-    lengths = []
-    read_at = fm._read_at
-
-    def counting(fd, offset, length):
-        data = read_at(fd, offset, length)
-        lengths.append(len(data))
-        return data
-
-    monkeypatch.setattr(fm, "_read_at", counting)
-    return lengths
-
-
 # ---- What a log is ---------------------------------------------------------------------------
 
 ROTATED = [

@@ -1,5 +1,6 @@
 """Never a confident miss: an answer that could be wrong says so first, and what to do."""
 
+import codecs
 import json
 import re
 
@@ -167,7 +168,7 @@ def declared(name, codec=None, text="Волк"):
 
 @pytest.mark.parametrize("name", ["windows-1251", "KOI8-R", "cp866", "GBK"])
 def test_an_xml_declaration_counts_and_the_status_line_names_it(project, name):
-    client, codec = project({"a.xml": declared(name)}), fm.parse_encoding(name)
+    client, codec = project({"a.xml": declared(name)}), codecs.lookup(name).name
     for result in (search(client, "волк"), client.call("read_file", path="data/a.xml")):
         assert 'name="Волк"' in result.payload and codec in result.status
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 
 import pytest
@@ -297,8 +298,8 @@ def test_an_unexpected_exception_is_an_internal_error_without_its_text(project, 
 
     client = project({"a.md": "a"})
     with monkeypatch.context() as patch:
-        patch.setattr(fm.os, "listdir", fail)
-        patch.setattr(fm.os, "scandir", fail)
+        patch.setattr(os, "listdir", fail)
+        patch.setattr(os, "scandir", fail)
         reply = client.rpc("tools/call", tool_request("list_directory", path="data")["params"])
     assert (reply["id"], reply["error"]["code"]) == (1, -32603)
     assert "CANARY" not in json.dumps(reply)

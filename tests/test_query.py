@@ -147,7 +147,7 @@ def test_every_file_that_gave_no_rows_is_named_first(project):
     [
         ({f"{n}.xml": npcs(*range(100)) for n in range(60)}, {}),
         ({"a.xml": npcs(*range(6000))}, {}),
-        ({"a.csv": "id,b\n" + "1,x\n" * 6000 + "\n" * 2_200_000}, {}),
+        ({"a.csv": "id,b\n" + ("1,x\n" * 1000 + "\n" * 30_000) * 6}, {}),
         ({"a.sql": "INSERT INTO a (id) VALUES " + ",".join(["(1)"] * 6000)}, {}),
         ({"a.log": f"id=1 {'x' * 100}\n" * 6000}, {"regex": r".*id=(?<id>\d).* .*x"}),
         ({"a.jsonl": '{"id": 1}\n' * 6000}, {}),
@@ -155,18 +155,12 @@ def test_every_file_that_gave_no_rows_is_named_first(project):
     ids=["files", "xml", "csv", "sql", "log", "jsonl"],
 )
 def test_a_late_table_is_an_error_and_the_same_call_gets_further(
-    project, monkeypatch, files, table
+    project, virtual_time, files, table
 ):
-    client = project(files)
+    client, patient = project(files, search_timeout=10), project(files)
     make_old(client.root)
-    is_over = fm.Clock.is_over
-
-    def is_over_after_many_looks(clock):
-        clock.looks = getattr(clock, "looks", 0) + 1
-        return is_over(clock) or clock.looks > (4 if "a.jsonl" in files else 3) * 700
-
-    monkeypatch.setattr(fm.Clock, "is_over", is_over_after_many_looks)
     tables = [{**ALL[0], **table}]
+    virtual_time.stretch(lambda: values(patient, "select count(id) from t", tables), seconds=20)
     progress = []
     while (result := client.call("query", tables=tables, sql="select count(id) from t")).is_error:
         assert "The work is kept" in result.text
@@ -332,15 +326,15 @@ def test_accents_that_are_stored_apart_match_typed_ones(column):
 
 @pytest.fixture
 def opened(monkeypatch):
-    """The names of the files that are opened."""
-    names = []
-    real_open = fm.Files.open
+    """The names of the XML files that are opened."""
+    names, real_open = [], os.open
 
-    def recording_open(files, parts, *arguments):
-        names.append(parts[-1])
-        return real_open(files, parts, *arguments)
+    def recording_open(path, *arguments, **options):
+        if os.fsdecode(path).endswith(".xml"):
+            names.append(os.path.basename(os.fsdecode(path)))
+        return real_open(path, *arguments, **options)
 
-    monkeypatch.setattr(fm.Files, "open", recording_open)
+    monkeypatch.setattr(os, "open", recording_open)
     return names
 
 

@@ -1,18 +1,22 @@
 """query on logs that grow, and the one budget for the memory of query and compare."""
 
+import json
 import os
 import re
 import threading
 import time
 
 import pytest
+from harness import Stdio, write_tree
 
 import filemanager_mcp as fm
 
 pytestmark = pytest.mark.skipif(not fm.can_query(), reason="this Python offers no query")
 
+MIB = 2**20
 LOG = [{"name": "t", "path": "data/a.log", "regex": r"ERROR n=(?<n>\d+)"}]
 SUMMARY = "select count(*), sum(n), max(_line), max(_time), min(_entry) from t"
+READ_AGAIN = 6 * 2**16  # by a call that goes on with a log: its start, and around its old end
 
 
 def entries(start, stop):
@@ -41,19 +45,6 @@ def with_budget(client, total):
     return budget
 
 
-@pytest.fixture
-def chunks_read(monkeypatch):
-    """The chunks that were turned into rows."""
-    read, columns = [], fm.RegexReader.columns
-
-    def counting(reader, chunk, *rest):
-        read.append(chunk.start.chunk_number)
-        return columns(reader, chunk, *rest)
-
-    monkeypatch.setattr(fm.RegexReader, "columns", counting)
-    return read
-
-
 def assert_is_fresh(client, project, tables=LOG, sql=SUMMARY):
     files = {path.name: path.read_bytes() for path in client.root.iterdir()}
     answer = client.call("query", tables=tables, sql=sql)
@@ -64,14 +55,15 @@ def assert_is_fresh(client, project, tables=LOG, sql=SUMMARY):
 # ---- Logs that grow ------------------------------------------------------------------
 
 
-def test_a_grown_log_is_read_from_its_last_chunk(project, chunks_read):
-    client = project({"a.log": entries(0, 6000)})
+def test_of_a_grown_log_little_but_the_new_part_is_read(project, reads):
+    old, new = entries(0, 12000), entries(12000, 13000)
+    client = project({"a.log": old})
     client.call("query", tables=LOG, sql=SUMMARY)
-    last = chunks_read[-1]
-    chunks_read.clear()
-    append(client.root / "a.log", entries(6000, 7000))
-    assert client.call("query", tables=LOG, sql="select count(n) from t").lines[1:] == ["7000"]
-    assert chunks_read[0] == last > 4
+    assert sum(reads) >= len(old), "Control"
+    reads.clear()
+    append(client.root / "a.log", new)
+    assert client.call("query", tables=LOG, sql="select count(n) from t").lines[1:] == ["13000"]
+    assert sum(reads) < len(new) + READ_AGAIN
 
 
 def test_a_slow_call_brings_no_stale_rows_of_a_log_back(project, monkeypatch):
@@ -134,30 +126,19 @@ def test_a_new_row_can_change_a_columns_type(project):
     assert client.call("query", tables=LOG, sql=sql).lines[1:] == ["text\t6001"]
 
 
-def test_a_late_load_goes_on_though_the_log_grows(project, monkeypatch, chunks_read):
-    client = project({"a.log": entries(0, 12000)})
-    stops = [5, 10]
-    is_over = fm.Clock.is_over
-
-    def is_late(clock):
-        if stops and len(chunks_read) >= stops[0] and clock is clocks[-1]:
-            return True
-        return is_over(clock)
-
-    clocks, enter = [], fm.Call.__enter__
-    monkeypatch.setattr(fm.Call, "__enter__", lambda c: clocks.append(c.clock) or enter(c))
-    monkeypatch.setattr(fm.Clock, "is_over", is_late)
-    while stops:
+def test_a_late_load_goes_on_though_the_log_grows(project, reads, slow_disk):
+    text = "".join(entries(n, n + 1) + "." * 1000 + "\n" for n in range(5000))
+    client = project({"a.log": text}, search_timeout=10)
+    slow_disk(bytes_per_second=len(text) / 24)
+    for _ in range(2):
         assert "The work is kept" in client.call("query", tables=LOG, sql=SUMMARY).text
-        stops.pop(0)
         append(client.root / "a.log", "ERROR n=1\n")
-    assert client.call("query", tables=LOG, sql="select count(*) from t").lines[1:] == ["12002"]
-    assert len(set(chunks_read)) >= len(chunks_read) - 2
+    assert client.call("query", tables=LOG, sql=SUMMARY).lines[1].startswith("5002\t")
+    assert sum(reads) < len(text) + 2 * READ_AGAIN
 
 
-def test_a_large_table_has_the_costly_columns_that_are_named(project, monkeypatch):
-    monkeypatch.setattr(fm, "LARGE_TABLE_BYTES", 0)
-    client = project({"a.log": entries(7, 8)})
+def test_a_large_table_has_the_costly_columns_that_are_named(project):
+    client = project({"a.log": entries(7, 8) + f"{'.' * 999}\n" * 5000})
     entry = entries(7, 8).split("\n")[0]
     for sql, row in {
         "select n from t": "7",
@@ -181,34 +162,31 @@ def test_a_page_says_that_a_file_has_changed(project):
 # ---- Advice --------------------------------------------------------------------------
 
 
-def test_no_retry_is_advised_where_it_gets_no_further(project, monkeypatch):
-    def too_slow(*_):
-        raise fm.Timeout
-
-    client = project({"a.csv": "a\n1\n"})
-    monkeypatch.setattr(fm, "find_secrets", too_slow)
+def test_no_retry_is_advised_where_it_gets_no_further(project, virtual_time):
+    """Masking cannot be resumed, and this file is all secrets."""
+    files = {"a.json": json.dumps([{"password": "Zq8xW3mKp1"}] * 500)}
+    client, patient = project(files, search_timeout=10), project(files)
+    virtual_time.stretch(lambda: patient.call("read_file", path="data/a.json"), seconds=30)
     text = client.call("query", tables=[{"name": "t", "path": "data"}]).text
     assert "It gets no further" in text
     assert "again" not in text
 
 
-def test_a_table_that_cannot_fit_is_refused_with_a_setting_that_serves(project):
-    client = project({"a.log": entries(0, 40_000)})
-    with_budget(client, 2 * fm.MIB)
-    text = client.call("query", tables=LOG, sql=SUMMARY).text
-    [enough] = re.findall(r"raise FM_MAX_QUERY_MEMORY to about (\d+)MB", text)
-    with_budget(client, int(enough) * fm.MIB)
-    assert not client.call("query", tables=LOG, sql="select count(n) from t").is_error
+def test_a_table_that_cannot_fit_is_refused_with_a_setting_that_serves(tmp_path):
+    root = write_tree(tmp_path / "data", {"a.log": entries(0, 40_000)})
+    with Stdio(tmp_path, root, env={"FM_MAX_QUERY_MEMORY": "2 MiB"}) as server:
+        text = server.call("query", tables=LOG, sql=SUMMARY).text
+    [enough] = re.findall(r"raise FM_MAX_QUERY_MEMORY to about (\d+MB)", text)
+    with Stdio(tmp_path, root, env={"FM_MAX_QUERY_MEMORY": enough}) as server:
+        assert not server.call("query", tables=LOG, sql="select count(n) from t").is_error
 
 
-def test_a_late_table_that_would_not_fit_is_refused_from_its_rate(
-    project, monkeypatch, chunks_read
-):
-    client = project({"a.log": entries(0, 40_000)})
-    with_budget(client, 4 * fm.MIB)
-    monkeypatch.setattr(fm.Clock, "is_over", lambda _: len(chunks_read) > 3)
+def test_a_late_table_that_would_not_fit_is_refused_from_its_rate(project, reads, slow_disk):
+    client = project({"a.log": entries(0, 40_000)}, search_timeout=10)
+    with_budget(client, 4 * MIB)
+    slow_disk(bytes_per_second=30_000)
     assert "too large for memory" in client.call("query", tables=LOG, sql=SUMMARY).text
-    assert len(chunks_read) < 6
+    assert sum(reads) < 15 * 30_000
 
 
 # ---- The budget ----------------------------------------------------------------------
@@ -218,7 +196,7 @@ def test_what_is_kept_stays_within_the_budget_and_is_given_back(project):
     rows = "id,note\n" + "".join(f"{n},{'x' * 100}\n" for n in range(3000))
     client = project({f"{n}.csv": rows for n in range(12)})
     make_old(client.root)
-    budget = with_budget(client, 4 * fm.MIB)
+    budget = with_budget(client, 4 * MIB)
     for n in range(12):
         tables = [{"name": "t", "path": f"data/{n}.csv"}]
         assert client.call("query", tables=tables, sql="select count(id) from t").lines[1] == "3000"
@@ -238,18 +216,18 @@ def test_what_is_kept_stays_within_the_budget_and_is_given_back(project):
 def test_large_work_waits_for_room_and_small_work_does_not(project, tool, arguments):
     files = {"big.csv": "a\n" + "1\n" * 300_000, "small.csv": "a\n1\n"}
     client = project(files, search_timeout=2)
-    budget = with_budget(client, 64 * fm.MIB)
-    with budget.work(64 * fm.MIB, None), budget.work(8 * fm.MIB, None):
+    budget = with_budget(client, 64 * MIB)
+    with budget.work(64 * MIB, None), budget.work(8 * MIB, None):
         assert "using FM_MAX_QUERY_MEMORY; try again" in client.call(tool, **arguments).text
         assert not client.call("query", tables=[{"name": "t", "path": "data/small.csv"}]).is_error
 
 
 def test_work_that_waited_is_done_when_room_comes(project):
     client = project({"a.csv": "a\n" + f"{'x' * 99}\n" * 20_000})
-    budget = with_budget(client, 32 * fm.MIB)
+    budget = with_budget(client, 32 * MIB)
     results = []
     ask = lambda: results.append(client.call("query", tables=[{"name": "t", "path": "data"}]))  # noqa: E731
-    with budget.work(32 * fm.MIB, None):
+    with budget.work(32 * MIB, None):
         caller = threading.Thread(target=ask)
         caller.start()
         caller.join(0.2)
@@ -258,16 +236,16 @@ def test_work_that_waited_is_done_when_room_comes(project):
     assert "20000 rows" in results[0].status
 
 
-def test_compare_pairs_lines_only_where_there_is_room_and_else_is_refused(project):
+def test_compare_pairs_lines_only_where_there_is_room_and_else_is_refused(tmp_path):
     lines = "".join(f"{n}\n" for n in range(20_000))
-    client = project({"a.txt": lines, "b.txt": f"first\n{lines}last\n"})
-    whole = client.call("compare", path="data/a.txt", other="data/b.txt").text
-    with_budget(client, 4 * fm.MIB)
-    assert client.call("compare", path="data/a.txt", other="data/b.txt").text == whole
-    with_budget(client, fm.MIB)
-    assert (
-        "FM_MAX_QUERY_MEMORY" in client.call("compare", path="data/a.txt", other="data/b.txt").text
-    )
+    root = write_tree(tmp_path / "data", {"a.txt": lines, "b.txt": f"first\n{lines}last\n"})
+
+    def compared(memory):
+        with Stdio(tmp_path, root, env={"FM_MAX_QUERY_MEMORY": memory}) as server:
+            return server.call("compare", path="data/a.txt", other="data/b.txt").text
+
+    assert compared("4 MiB") == compared("512 MiB")
+    assert "FM_MAX_QUERY_MEMORY" in compared("1 MiB")
 
 
 def test_the_numbers_that_median_holds_count_against_the_limit(tmp_path):

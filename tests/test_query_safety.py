@@ -314,19 +314,53 @@ def test_such_a_line_still_gives_its_groups(project):
     assert result.lines[1:] == ["aa", "a"]
 
 
-@pytest.mark.parametrize(
-    "regex",
-    [
-        r'^(\S+) \S+ \S+ \[(.*?)\] "(\w+) (.*?) .*?" (\d+) (\d+) "(.*?)" "(.*)"',
-        r"^(.*?) (.*?) (.*?) (.*?) (.*)$",
-        r'((?:\d{1,3}\.){3}\d{1,3}).*"((?:[^"\\]|\\.)*)"',
-        r".*GET (\S+).*",
-    ],
+ACCESS_LINE = '192.0.2.1 - - [01/Jan/2026:10:00:00 +0000] "GET /a HTTP/1.1" 200 512 "-" "%s"\n' % (
+    "Mozilla/5.0 (X11; Linux x86_64) " * 4
 )
+LAZY_FIELDS = r"^(.*?) (.*?) (.*?) (.*?) (.*)$"
+USUAL_REGEXES = [
+    r'^(\S+) \S+ \S+ \[(.*?)\] "(\w+) (.*?) .*?" (\d+) (\d+) "(.*?)" "(.*)"',
+    r'((?:\d{1,3}\.){3}\d{1,3}).*"((?:[^"\\]|\\.)*)"',
+    r".*GET (\S+).*",
+]
+
+
+@pytest.mark.parametrize("regex", [*USUAL_REGEXES, LAZY_FIELDS])
 def test_the_usual_regexes_for_logs_are_run(project, regex):
-    line = '192.0.2.1 - - [01/Jan/2026:10:00:00 +0000] "GET /a HTTP/1.1" 200 512 "-" "%s"'
-    client = project({"a.log": line % ("Mozilla/5.0 (X11; Linux x86_64) " * 4)})
+    client = project({"a.log": ACCESS_LINE})
     assert ask(client, "select 1 from t", regex=regex).status.startswith("[1 row; t: 1 row")
+
+
+def calls_for_one_more_line(project, regex):
+    """In Python. The matcher that stands in for re makes several for each letter."""
+
+    def calls_for(count):
+        client = project({"a.log": ACCESS_LINE * count})
+        events, before = [], sys.getprofile()
+        sys.setprofile(lambda _frame, event, _: events.append(event))
+        try:
+            result = ask(client, "select count(*) from t", regex=regex)
+        finally:
+            sys.setprofile(before)
+        assert result.lines[1:] == [str(count)]
+        return events.count("call")
+
+    calls_for(1)  # what is compiled or imported once
+    return (calls_for(6) - calls_for(2)) / 4
+
+
+TOO_WIDE_A_BOUND = pytest.mark.xfail(strict=True, reason="its bound is the spaces to the fourth")
+
+
+@pytest.mark.parametrize(
+    "regex", [*USUAL_REGEXES, pytest.param(LAZY_FIELDS, marks=TOO_WIDE_A_BOUND)]
+)
+def test_the_usual_regexes_for_logs_are_left_to_re(project, regex):
+    assert calls_for_one_more_line(project, regex) < 100
+
+
+def test_control_a_regex_that_is_not_left_to_re_makes_many_calls(project):
+    assert calls_for_one_more_line(project, r"^(\S+ ?)+$") > 300
 
 
 def test_random_regexes_end_and_agree_with_re(project):

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import json
 import re
+import tracemalloc
 
 import pytest
 
@@ -191,12 +193,20 @@ def test_a_match_in_a_log_has_the_time_of_its_entry(project, line, written, clea
         assert result.lines[1:] == ["0\t", f"1\t{time}"]
 
 
-def test_a_long_cell_that_ends_like_a_time_is_not_remembered_as_a_day():
-    fm.as_day.cache_clear()
-    assert fm.as_moment(fm.DAY_FIRST, "x" * 10_000 + " 21:13:00", set()) is None
-    assert fm.as_day.cache_info().currsize == 0
-    assert fm.as_moment(fm.DAY_FIRST, "25.12.2026 21:13:00", set()) == "2026-12-25 21:13:00"
-    assert fm.as_day.cache_info().currsize == 1
+def test_a_long_cell_that_ends_like_a_time_is_not_remembered(project):
+    def bytes_kept(end):
+        client = project({"a.jsonl": json.dumps({"at": "x" * 500_000 + end})})
+        tables = [{"name": "t", "path": "data"}]
+        tracemalloc.start()
+        try:
+            result = client.call("query", tables=tables, sql="select count(at) from t", typed=True)
+            assert result.lines[1:] == ["1"]
+            return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    bytes_kept("")  # what is compiled or imported once
+    assert bytes_kept(" 21:13:00") < bytes_kept(" 21:13:xx") + 250_000
 
 
 def test_a_few_numbers_among_many_names_bring_no_note(over):
