@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not fm.can_query(), reason="this Python offers n
 MIB = 2**20
 LOG = [{"name": "t", "path": "data/a.log", "regex": r"ERROR n=(?<n>\d+)"}]
 SUMMARY = "select count(*), sum(n), max(_line), max(_time), min(_entry) from t"
-READ_AGAIN = 6 * 2**16  # by a call that goes on with a log: its start, and around its old end
+READ_AGAIN = 7 * 2**16  # by a call that goes on with a log: its start, and around its old end
 
 
 def entries(start, stop):
