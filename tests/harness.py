@@ -16,6 +16,7 @@ from mcp_client import (
     command,
     request,
     run_cli,
+    run_command,
     wait_for,
     write_config,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "records",
     "request",
     "run_cli",
+    "run_command",
     "wait_for",
     "wait_idle",
     "write_config",

@@ -67,7 +67,12 @@ def run_cli(
     stdin: str = "",
     module: Path = MODULE,
 ) -> subprocess.CompletedProcess[str]:
-    launch = command(*arguments, module=module)
+    return run_command(command(*arguments, module=module), cwd, env, stdin)
+
+
+def run_command(
+    launch: list[str], cwd: Path | None, env: Variables | None, stdin: str
+) -> subprocess.CompletedProcess[str]:
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     variables = clean_env(**(env or {}))
     with start_process(launch, cwd=cwd, env=variables, encoding="utf-8", **pipes) as process:

@@ -9,7 +9,17 @@ import subprocess
 import urllib.request
 
 import pytest
-from harness import KEY, Http, clean_env, command, request, run_cli, write_config, write_tree
+from harness import (
+    KEY,
+    Http,
+    clean_env,
+    command,
+    request,
+    run_cli,
+    run_command,
+    write_config,
+    write_tree,
+)
 
 import filemanager_mcp as fm
 
@@ -133,6 +143,7 @@ def test_check_wants_keys_unless_it_is_for_stdio(admin, site):
     assert admin("--check", "--stdio").returncode == 0
 
 
+@pytest.mark.slow
 def test_check_shows_progress_on_a_terminal_only(tmp_path):
     pty = pytest.importorskip("pty")
     tree = write_tree(tmp_path / "tree", {f"{n // 100}/{n}.txt": "" for n in range(2100)})
@@ -232,15 +243,8 @@ def printed_entry(admin, host, *arguments, **options):
 def call_through(entry, folder, tool, **arguments):
     """Start an entry as a host does: in a folder of its choice, with none of our variables."""
     folder.mkdir(exist_ok=True)
-    done = subprocess.run(
-        [entry["command"], *entry["args"]],
-        cwd=folder,
-        env=clean_env(**entry.get("env", {})),
-        input=json.dumps(request("tools/call", {"name": tool, "arguments": arguments})) + "\n",
-        capture_output=True,
-        encoding="utf-8",
-        timeout=120,
-    )
+    call = json.dumps(request("tools/call", {"name": tool, "arguments": arguments})) + "\n"
+    done = run_command([entry["command"], *entry["args"]], folder, entry.get("env"), call)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)["result"]["content"][0]["text"]
 

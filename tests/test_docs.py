@@ -1,5 +1,6 @@
 """The manual and the example files say what the code does, and their commands work."""
 
+import functools
 import json
 import re
 import shlex
@@ -26,6 +27,7 @@ def text_of(path):
     return path.read_text(encoding="utf-8")
 
 
+@functools.cache
 def tokens_of(page):
     return MarkdownIt().enable("table").parse(text_of(page))
 
@@ -95,6 +97,7 @@ def test_ci_runs_the_readmes_test_command():
 
 
 @pytest.mark.parametrize("page", [README, CONFIG, CLIENTS, *QUICK_STARTS], ids=lambda p: p.name)
+@pytest.mark.slow
 def test_commands_print_what_the_page_shows(clone, page):
     shown = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks(page, "console")))
     assert shown

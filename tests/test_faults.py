@@ -172,6 +172,7 @@ def unprivileged(monkeypatch):
     os.umask(mask)
 
 
+@pytest.mark.slow
 def test_locked_files_and_folders_are_named_and_the_rest_is_served(unprivileged):
     names = ["open.txt", "locked.txt", "shut/a.txt", "unlisted/a.txt", "unentered/a.txt"]
     root = write_tree(unprivileged / "data", dict.fromkeys(names, "needle"))
@@ -201,6 +202,7 @@ def test_locked_files_and_folders_are_named_and_the_rest_is_served(unprivileged)
         assert len(hits(server).lines) == 5
 
 
+@pytest.mark.slow
 def test_parents_need_only_let_the_server_pass_through(unprivileged):
     root = write_tree(unprivileged / "home/site/data", {"a.txt": "needle"})
     for parent in (root.parent, root.parent.parent):
@@ -340,6 +342,7 @@ def test_an_audit_pipe_that_takes_nothing_stops_no_call(tmp_path, is_closed):
 
 
 @pytest.mark.parametrize("closed", [(1,), (0, 1)])
+@pytest.mark.slow
 def test_with_stdout_closed_no_audit_line_reaches_a_client(tmp_path, monkeypatch, closed):
     launch_after(monkeypatch, f"[os.close(fd) for fd in {closed}]")
     with serve_sample(tmp_path) as server, Line(server) as line:
@@ -347,6 +350,7 @@ def test_with_stdout_closed_no_audit_line_reaches_a_client(tmp_path, monkeypatch
             assert_serves(line)
 
 
+@pytest.mark.slow
 def test_with_stderr_closed_stdio_carries_only_replies(tmp_path, monkeypatch):
     launch_after(monkeypatch, "os.close(2)")
     with Stdio(tmp_path, write_tree(tmp_path / "data", {"a.txt": "needle"})) as server:

@@ -83,7 +83,7 @@ FORMS = {
     "whole-pages-unended": lambda rng: (to_whole_pages(log_text(rng).encode(), b"z"), ""),
     "hole": lambda rng: (bytes(rng.choice([7, PAGE, 1500, 9000])) + log_text(rng).encode(), ""),
 }
-QUICK_FORMS = ("crlf",)
+QUICK_CASE = ("crlf", 1)
 
 
 def in_members(rng, data):
@@ -197,8 +197,8 @@ def test_the_sizes_that_are_set_here_exist():
 def cases():
     """An odd seed gives a gzip file of several members."""
     for form in FORMS:
-        marks = [] if form in QUICK_FORMS else [pytest.mark.slow]
         for seed in SEEDS:
+            marks = [] if (form, seed) == QUICK_CASE else [pytest.mark.slow]
             yield pytest.param((form, seed), id=f"{form}-{seed}", marks=marks)
 
 

@@ -41,7 +41,7 @@ def random_tree(rng):
     return {**files, "empty.txt": "", "hollow/": ""}
 
 
-@pytest.fixture(scope="module", params=range(2))
+@pytest.fixture(scope="module", params=[0, pytest.param(1, marks=pytest.mark.slow)])
 def tree(request, tmp_path_factory):
     files = random_tree(random.Random(request.param))
     return files, write_tree(tmp_path_factory.mktemp("paging") / "data", files)
@@ -253,6 +253,7 @@ def test_a_project_too_long_for_a_reply_is_cut_and_says_so(project):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_long_names_and_lines_never_pass_the_cap(project, seed):
     rng = random.Random(seed)
     folder, cap = "掉" * rng.randint(20, 80), rng.randint(1024, 1600)

@@ -82,6 +82,7 @@ def test_a_slow_call_brings_no_stale_rows_of_a_log_back(project, monkeypatch):
     assert client.call("query", tables=LOG, sql="select count(n) from t").lines[1:] == ["6020"]
 
 
+@pytest.mark.slow
 def test_half_a_line_or_letter_is_read_again(project):
     client = project({"a.log": entries(0, 6000)})
     pieces = ["  ERROR n=1", "23\n", "я".encode()[:1], "я\n".encode()[1:], entries(0, 2000)]
@@ -110,6 +111,7 @@ def test_half_a_json_line_is_a_gap_only_until_it_is_whole(project):
     ],
     ids=["rotated", "truncated", "short", "same start", "same size"],
 )
+@pytest.mark.slow
 def test_a_log_that_has_not_only_grown_is_read_anew(project, text):
     client = project({"a.log": entries(0, 6000)})
     make_old(client.root)
@@ -172,6 +174,7 @@ def test_no_retry_is_advised_where_it_gets_no_further(project, virtual_time):
     assert "again" not in text
 
 
+@pytest.mark.slow
 def test_a_table_that_cannot_fit_is_refused_with_a_setting_that_serves(tmp_path):
     root = write_tree(tmp_path / "data", {"a.log": entries(0, 40_000)})
     with Stdio(tmp_path, root, env={"FM_MAX_QUERY_MEMORY": "2 MiB"}) as server:
@@ -213,6 +216,7 @@ def test_what_is_kept_stays_within_the_budget_and_is_given_back(project):
         ("compare", {"path": "data/big.csv", "other": "data/big.csv"}),
     ],
 )
+@pytest.mark.slow
 def test_large_work_waits_for_room_and_small_work_does_not(project, tool, arguments):
     files = {"big.csv": "a\n" + "1\n" * 300_000, "small.csv": "a\n1\n"}
     client = project(files, search_timeout=2)

@@ -112,6 +112,7 @@ def test_sighup_follows_a_flipped_link(tmp_path, flags):
         assert health(server) == "ok"
 
 
+@pytest.mark.slow
 def test_health_is_not_ok_while_the_kernel_refuses_a_replaced_root(tmp_path):
     root = write_tree(tmp_path / "data", {"a.txt": "one"})
     if run_cli(root, "--stdio", "--confine-reads").returncode:

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 
+import pytest
 from harness import REPO
 
 import filemanager_mcp as fm
@@ -41,6 +42,7 @@ def test_each_named_function_exists():
     assert not is_defined("Files.missing"), "Control"
 
 
+@pytest.mark.slow
 def test_each_guard_to_remove_is_in_the_module_and_names_a_test():
     module = remove_guards.Module(REPO / remove_guards.MODULE)
     for guard in remove_guards.read_table():
