@@ -50,5 +50,6 @@ def test_a_planted_fault_is_found(monkeypatch, target, function, fault, reported
 
 
 def test_gzip_damage_that_is_not_reported_is_found(monkeypatch):
-    monkeypatch.setattr(fm._LogDocument, "fault", "")
+    never_set = property(lambda _: "", lambda *_: None)
+    monkeypatch.setattr(fm._LogDocument, "fault", never_set, raising=False)
     assert any("unreported" in found for found in fuzz.run("gzip", seed=0, count=4).findings)

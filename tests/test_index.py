@@ -74,7 +74,7 @@ class Pair:
     def narrowed(self):
         """Whether the index ruled out most files for the latest call."""
         selection = self.selections[-1]
-        return selection is not None and len(selection.candidates) < len(selection.reach) / 2
+        return selection is not None and len(selection.candidates) < len(selection.covered) / 2
 
     @property
     def fault(self):

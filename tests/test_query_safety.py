@@ -317,15 +317,15 @@ def test_such_a_line_still_gives_its_groups(project):
 ACCESS_LINE = '192.0.2.1 - - [01/Jan/2026:10:00:00 +0000] "GET /a HTTP/1.1" 200 512 "-" "%s"\n' % (
     "Mozilla/5.0 (X11; Linux x86_64) " * 4
 )
-LAZY_FIELDS = r"^(.*?) (.*?) (.*?) (.*?) (.*)$"
 USUAL_REGEXES = [
+    r"^(.*?) (.*?) (.*?) (.*?) (.*)$",
     r'^(\S+) \S+ \S+ \[(.*?)\] "(\w+) (.*?) .*?" (\d+) (\d+) "(.*?)" "(.*)"',
     r'((?:\d{1,3}\.){3}\d{1,3}).*"((?:[^"\\]|\\.)*)"',
     r".*GET (\S+).*",
 ]
 
 
-@pytest.mark.parametrize("regex", [*USUAL_REGEXES, LAZY_FIELDS])
+@pytest.mark.parametrize("regex", USUAL_REGEXES)
 def test_the_usual_regexes_for_logs_are_run(project, regex):
     client = project({"a.log": ACCESS_LINE})
     assert ask(client, "select 1 from t", regex=regex).status.startswith("[1 row; t: 1 row")
@@ -349,12 +349,7 @@ def calls_for_one_more_line(project, regex):
     return (calls_for(6) - calls_for(2)) / 4
 
 
-TOO_WIDE_A_BOUND = pytest.mark.xfail(strict=True, reason="its bound is the spaces to the fourth")
-
-
-@pytest.mark.parametrize(
-    "regex", [*USUAL_REGEXES, pytest.param(LAZY_FIELDS, marks=TOO_WIDE_A_BOUND)]
-)
+@pytest.mark.parametrize("regex", USUAL_REGEXES)
 def test_the_usual_regexes_for_logs_are_left_to_re(project, regex):
     assert calls_for_one_more_line(project, regex) < 100
 
