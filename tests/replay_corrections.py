@@ -46,6 +46,12 @@ def corrections_for(release):
 CORRECTIONS = {}
 
 CORRECTIONS["2628a4a"] = [
+    Changed(
+        "The version has risen",
+        calls="initialize|^modern:",
+        was=r'"version": "1\.\d+\.\d+"',
+        now=r'"version": "1\.\d+\.\d+"',
+    ),
     Dropped(
         "UTF-16 is suggested only for a file that could be so",
         calls=r"image\.png|data/broken/\*",
@@ -176,12 +182,6 @@ CORRECTIONS["dd84115"] = [
         calls="initialize|server/discover",
         was='"instructions": "Read-only access to project files.*',
         now='"instructions": "Read-only access to project files.*',
-    ),
-    Changed(
-        "The version has risen",
-        calls="initialize|^modern:",
-        was=r'"version": "1\.0\.0"',
-        now=r'"version": "1\.\d+\.\d+"',
     ),
     Added(
         "There are two more tools",
