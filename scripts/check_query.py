@@ -108,7 +108,7 @@ DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.
 
 def csv_rows(path: Path) -> list[Cells]:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        return [list(row.items()) for row in csv.DictReader(file)]
+        return [list(row.items()) for row in csv.DictReader(file, restval="")]
 
 
 def comparable(value: str) -> str:
