@@ -295,3 +295,19 @@ def test_each_way_to_get_groups_gives_those_of_re(monkeypatch, paths):
                     pattern,
                     line,
                 )
+
+
+@pytest.mark.skipif(not NEW_IN_3_11, reason="only query uses it")
+def test_a_line_is_taken_to_have_one_match_only_if_it_has_no_second(monkeypatch):
+    monkeypatch.setattr(fm.Ambiguity, "routes", lambda *_: math.inf)
+    rng = random.Random(1)
+    pieces = ["a", "B", "b ", " ", "(.*?)", ".*", r"(\S+)", "[ab]{0,2}", r"\b", "^", "$"]
+    counts = set()
+    for _ in range(300):
+        pattern = rng.choice(["", "(?i)"]) + "".join(rng.choices(pieces, k=rng.randint(1, 4)))
+        lines = [random_text(rng, "aAbB ", 1, 10) for _ in range(20)]
+        by_line = [[m for m in re.finditer(pattern, line) if m[0]] for line in lines]
+        rows = [(n, m[0], *m.groups()) for n, found in enumerate(by_line) for m in found]
+        assert fm.BoundedRegex(pattern, fm.Clock(60)).matches(lines, range(20)) == rows, pattern
+        counts.update(map(len, by_line))
+    assert counts > {0, 1, 2}
