@@ -100,6 +100,22 @@ def test_a_dialect_that_nothing_shows_is_noted_only_where_it_matters(ask):
     assert values(ask("a.sql", "INSERT INTO t (a) VALUES ('C:/new')")) == ["C:/new"]
 
 
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        (r"caf\303\251", "café"),
+        (r"\xd0\257\101", "ЯA"),
+        (r"\u044f\ud83d\ude00", "я😀"),
+        (r"\U0001F600", "😀"),
+        (r"\\303", r"\303"),
+        (r"caf\351", "caf\ufffd"),
+    ],
+)
+def test_several_codes_of_postgres_make_one_character(ask, written, value):
+    text = f"COPY t (a) FROM stdin;\n{written}\n\\.\nINSERT INTO t (a) VALUES (E'{written}');"
+    assert values(ask("a.sql", text)) == [value, value]
+
+
 ONE, TWO = "INSERT INTO t (a) VALUES (1)", "insert t (a) values (2)"
 EXTRA = "INSERT INTO t (a) VALUES (9)"
 

@@ -186,6 +186,11 @@ def test_a_tsv_is_unescaped_only_if_it_shows_that_a_database_wrote_it(ask):
     assert result.text.endswith("\n6\n") and "escapes" in result.status
 
 
+def test_digits_after_an_escaped_nul_in_a_tsv_are_no_octal_code(ask):
+    result = ask("a.tsv", "a\tb\nx\\012y\t\\N\n", "select hex(a) from t")
+    assert result.lines[1:] == [b"x\x0012y".hex()]
+
+
 @pytest.mark.parametrize(
     ("line", "value"),
     [
