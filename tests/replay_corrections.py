@@ -63,6 +63,12 @@ CORRECTIONS["2628a4a"] = [
         was=r"INCOMPLETE: 1 not compared \(binary, of equal size\): image.png; (6(?= diff))?",
         now=r"(?<=^\[)7(?= diff)|\nM\timage.png|, in 1 file: db.properties",
     ),
+    Changed(
+        "So are two binary files that are named",
+        calls=r": compare .*image\.png",
+        was=r"^ERROR |(?<=not served)\.$",
+        now=r"^\[|; 1 difference\]\nM\timage\.png",
+    ),
     # ---- query: only notes, advice and new last columns
     Added(
         "Rows have new columns, which come last",

@@ -132,7 +132,7 @@ def test_bytes_do_not_tell_whether_masked_values_differ(project):
         client = two_folders(project, *files, **settings)
         with fm.Call(client.caller, client.caller.grant.profiles[0], "") as call:
             assert call.files.binary_digest(("data", "new", "db.ini")) == b""
-        return compared(client)[0].text
+        return compared(client)[0].text + compared(client, "db.ini")[0].text
 
     assert reply("abc123") == reply("xyz789")
     assert "masked values are not compared, in 1 file: db.ini" in reply("xyz789")
@@ -151,8 +151,24 @@ def test_a_cut_line_says_if_it_differs_further_on(project, second):
 def test_binary_files_differ_by_size(project):
     client = two_folders(project, {"a.bin": b"\0a"}, {"a.bin": b"\0ab"})
     assert rows_of(compared(client)) == ["M\ta.bin"]
-    result = client.call("compare", path="data/old/a.bin", other="data/new/a.bin")
-    assert result.is_error and result.text.startswith("data/old/a.bin: This file is binary")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "why"),
+    [
+        (b"\x89PNG\0\0a", b"\x89PNG\0\0b", "[data/old/a: This file is binary"),
+        (b"text\n", b"\0\0\0\0\0", "[data/new/a: This file is binary"),
+        ("Вход".encode("cp1251"), "Уход".encode("cp1251"), "[INCOMPLETE: data/old/a: not valid"),
+    ],
+)
+def test_two_files_that_have_no_diff_are_judged_by_their_bytes(project, old, new, why):
+    def page_for(one, other):
+        client = two_folders(project, {"a": one}, {"a": other}, extensions=["*"])
+        return compared(client, "a")[0]
+
+    page = page_for(old, new)
+    assert page.status.startswith(why) and page.lines == ["M\ta"]
+    assert page_for(new, new).text == "[no difference found]"
 
 
 def test_a_folder_that_one_side_cannot_enter_is_not_taken_for_empty(tmp_path):
