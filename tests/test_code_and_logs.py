@@ -39,6 +39,36 @@ def test_a_function_comes_with_its_decorators(project, name):
     assert "f(" in parents.lower()
 
 
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("A.java", "@Secured\nvoid f(int a)\n    throws X {"),
+        ("A.java", "@Secured\nvoid f(int a)\nthrows X\n{"),
+        ("A.java", "@Secured\nvoid f(int a) throws X,\n    Y,\n    Z {"),
+        ("A.java", "@Secured void f(int a)\n    throws X {"),
+        ("A.java", "@Secured\npublic <T> List<T>\n    f(int a) {"),
+        ("A.java", "@Secured\n/**\n * Gives {x};\n */\nvoid f() {"),
+        ("A.java", "@Secured\n/* package */ void f() {"),
+        ("A.java", "@Secured // admins, owners,\nvoid f() {"),
+        ("a.rs", "#[guard]\nfn f<T>(a: T)\nwhere\n    T: X,\n{"),
+        ("a.ts", "@Secured\nclass B\n  implements X<T>,\n    Y {"),
+        ("A.scala", "@Secured\ndef f() = {"),
+        ("A.groovy", "@Secured\ndef f() {"),
+    ],
+)
+def test_a_head_of_several_lines_keeps_its_decorators(project, name, head):
+    function = f"{head}\n    go();\n}}".split("\n")
+    after = ["void g() {", "    stop();", "}"]
+    client = project({name: "\n".join(["class A {", *function, *after, "}"])})
+    assert read(client, name, block_at=len(function)).lines == function
+    assert read(client, name, block_at=len(function) + 3).lines == after
+
+
+def test_a_comment_after_a_decorator_changes_nothing(project):
+    text = "@guard  # see {x}\ndef f():\n    go()\n"
+    assert read(project({"a.py": text}), "a.py", block_at=3).lines == text.splitlines()
+
+
 def test_an_annotated_parameter_decorates_nothing_else(project):
     head = "class A {\n  void f(\n    @A int a,\n    @B int b) {\n"
     text = head + "    if (a) {\n      go();\n    }\n  }\n}\n"
