@@ -116,6 +116,12 @@ def test_several_codes_of_postgres_make_one_character(ask, written, value):
     assert values(ask("a.sql", text)) == [value, value]
 
 
+def test_backslashes_escape_while_postgres_strings_do_not_conform(ask):
+    insert = r"INSERT INTO t (a) VALUES ('C:\\new');"
+    text = "".join(f"SET standard_conforming_strings = {on};\n{insert}\n" for on in ("off", "on"))
+    assert values(ask("a.sql", text)) == [r"C:\new", r"C:\\new"]
+
+
 ONE, TWO = "INSERT INTO t (a) VALUES (1)", "insert t (a) values (2)"
 EXTRA = "INSERT INTO t (a) VALUES (9)"
 

@@ -169,9 +169,15 @@ def test_mariadb_dump_of_bits_that_are_not_utf8(server, mariadb):
         assert_gives_back(server, mariadb.dump("high"), [table])
 
 
-@pytest.mark.parametrize("options", ["", "--inserts", "--column-inserts"])
+OLD_STRINGS = "--dbname=postgres:///postgres?options=-cstandard_conforming_strings%3Doff"
+
+
+@pytest.mark.parametrize(
+    "options", ["", "--inserts", "--column-inserts", f"--inserts {OLD_STRINGS}"]
+)
 def test_pg_dump(server, filled_postgresql, options):
     dump = filled_postgresql.dump(*options.split())
+    assert (b"standard_conforming_strings = on" in dump) != (OLD_STRINGS in options)
     assert all(part in dump for part in (b"in a trigger", b"in a function", b"UNLOGGED"))
     by_kind = {"boolean": lambda cell: str(cell).lower()}
     if options:  # an INSERT holds a raw CR, and the server gives every line end as LF
