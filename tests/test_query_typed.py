@@ -92,6 +92,7 @@ def test_without_typed_it_stays_and_only_a_statement_that_computes_is_told(over,
         (["1234e5", "123456"], "as it has 1234e5"),
         (["192.168.100.200"], "no known form"),
         (["Dec 24 03:10:59"], "no known form"),
+        (["Jul  1 03:10:59"], "no known form"),
         (["2 kg"], "no known form"),
     ],
 )
