@@ -179,6 +179,13 @@ def test_bills_as_banks_export_them(ask, text):
     assert records(ask("a.csv", text)) == BILL
 
 
+def test_pairs_count_after_their_tag_has_repeated_without_a_value(ask):
+    url = '<property name="url" value="%s"/>'
+    beans = [url % "a", '<property name="x" ref="r"/><property name="y" ref="r"/>', url % "b"]
+    text = "<beans>" + "".join(f"<bean>{bean}</bean>" for bean in beans) + "</beans>"
+    assert ask("a.xml", text, "select group_concat(url) from t").lines[1:] == ["a,b"]
+
+
 def test_a_tsv_is_unescaped_only_if_it_shows_that_a_database_wrote_it(ask):
     sql = "select length(a) from t"
     assert ask("a.tsv", "n\ta\n1\tC:\\new\n", sql).lines[1:] == ["6"]
