@@ -108,7 +108,8 @@ DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.
 
 def csv_rows(path: Path) -> list[Cells]:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        return [list(row.items()) for row in csv.DictReader(file, restval="")]
+        rows = csv.DictReader(file, restval="")
+        return [[cell for cell in row.items() if cell[0] is not None] for row in rows]
 
 
 def comparable(value: str) -> str:
