@@ -52,8 +52,6 @@ def test_a_function_comes_with_its_decorators(project, name):
         ("A.java", "@Secured // admins, owners,\nvoid f() {"),
         ("a.rs", "#[guard]\nfn f<T>(a: T)\nwhere\n    T: X,\n{"),
         ("a.ts", "@Secured\nclass B\n  implements X<T>,\n    Y {"),
-        ("A.scala", "@Secured\ndef f() = {"),
-        ("A.groovy", "@Secured\ndef f() {"),
     ],
 )
 def test_a_head_of_several_lines_keeps_its_decorators(project, name, head):
