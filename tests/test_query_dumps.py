@@ -108,7 +108,8 @@ def test_a_dialect_that_nothing_shows_is_noted_only_where_it_matters(ask):
         (r"\u044f\ud83d\ude00", "я😀"),
         (r"\U0001F600", "😀"),
         (r"\\303", r"\303"),
-        (r"caf\351", "caf\ufffd"),
+        (r"\U0010FFFD", "\U0010fffd"),
+        (r"\377\330", r"\xff\xd8"),
     ],
 )
 def test_several_codes_of_postgres_make_one_character(ask, written, value):
@@ -120,6 +121,12 @@ def test_backslashes_escape_while_postgres_strings_do_not_conform(ask):
     insert = r"INSERT INTO t (a) VALUES ('C:\\new');"
     text = "".join(f"SET standard_conforming_strings = {on};\n{insert}\n" for on in ("off", "on"))
     assert values(ask("a.sql", text)) == [r"C:\new", r"C:\\new"]
+
+
+def test_an_escaped_quote_in_such_a_string_is_a_gap(ask):
+    part = "COMMENT ON TABLE t IS 'it\\'s';\nINSERT INTO t (a) VALUES (1);\n"
+    result = ask("a.sql", "SET standard_conforming_strings = off;\n" + 2 * part)
+    assert result.status.startswith("[INCOMPLETE") and "is not read as a quote" in result.status
 
 
 ONE, TWO = "INSERT INTO t (a) VALUES (1)", "insert t (a) values (2)"
