@@ -219,9 +219,9 @@ def test_an_ini_value(ask, line, value):
 
 
 def test_all_deeper_lines_belong_to_a_key_that_has_no_value_on_its_own_line(ask):
-    text = "[s]\ndeps =\n    black==22.1\n    # why\n    A = 1\nnone =\nother = 1\n"
+    text = "[s]\ndeps =\n    black==22.1\n    #B==2\n    A = 1\nnone =\n  ;none = 2\nother = 1\n"
     result = ask("tox.ini", text, "select key, value from t")
-    assert result.lines[1:] == ["deps\t\\nblack==22.1\\n\\nA = 1", "none\t", "other\t1"]
+    assert result.lines[1:] == ["deps\t\\nblack==22.1\\nA = 1", "none\t", "other\t1"]
 
 
 @pytest.mark.parametrize("numbers", [[3, 1, 2], [4, 1.5, 10, 2]])
