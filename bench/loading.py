@@ -19,6 +19,7 @@ from report import Table, times
 from servers import MODULE, RELEASE, ROOT, released_module, scratch, serving
 
 FILE_BYTES = 30_000_000
+LOG_BYTES = 100_000_000
 DUMP_ROWS = 100_000
 ROW_COUNT = Question([{"name": "t", "path": f"{ROOT}/*.sql"}], "select count(*) from t", "")
 SALES = Question(
@@ -140,8 +141,8 @@ def run(options: Namespace) -> Iterator[Table]:
             write_sales(root / "sales.csv", options.seed)
             today = add("30 MB of CSV", root, SALES)
             add_duckdb(table, "The CSV", today, root, SALES.sql.replace("sales", "'sales.csv'"))
-            write_access_log(root / "access.log", FILE_BYTES)
-            today = add("30 MB of log, by hour", root, BY_HOUR)
+            write_access_log(root / "access.log", LOG_BYTES)
+            today = add("100 MB of log, by hour", root, BY_HOUR)
             lines = (
                 "read_csv('access.log', header = false, delim = '\t', quote = '', names = ['l'])"
             )

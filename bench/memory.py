@@ -11,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from live_log import write_access_log
 from query import make_old
 from report import BenchError, Table, mb, ms
 from servers import OTHER_KEY, ROOT, Connection, Server, scratch, serving
 
 COLUMNS = ("Work", "Answered", "Slowest reply", "Peak", "Idle after", "Another key's calls")
 FILE_BYTES = 30_000_000
+LOG_BYTES = 1_000_000_000
 SORT = "select a.id, b.id from t a, t b order by a.note || b.note"
 Calls = list[tuple[str, dict[str, Any]]]  # each with its tool, sent one after the other
 
@@ -40,6 +42,7 @@ def write_files(root: Path) -> None:
         lines = "".join(f"{n:0{width}}\n" for n in range(FILE_BYTES // (width + 1)))
         (root / f"{name}-old.txt").write_text(lines)
         (root / f"{name}-new.txt").write_text(f"first\n{lines}last\n")
+    write_access_log(root / "access.log", LOG_BYTES)
     make_old(root)
 
 
@@ -98,4 +101,8 @@ def run(options: Namespace) -> Iterator[Table]:
         for name, lines in (("short", "3 million"), ("long", "1 million")):
             paths = {"path": f"{ROOT}/{name}-old.txt", "other": f"{ROOT}/{name}-new.txt"}
             add_work(table, f"compare, 30 MB in {lines} lines", root, [[("compare", paths)]])
+        whole_lines = query_of("access.log", "select max(line) from t", regex="(?P<line>.+)")
+        add_work(table, "A table of all the lines of 1 GB of log", root, [[whole_lines]])
+        is_refused = "too large for memory" in table.notes[-1]
+        table.check(is_refused, "a table that cannot fit was not refused in its first call")
     yield table
