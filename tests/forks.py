@@ -193,4 +193,4 @@ if __name__ == "__main__":
     importlib.import_module("yaml")
     gc.freeze()  # or each fork would copy all its memory to look for garbage
     take_orders()
-    sys.exit(product.main())
+    product.run_and_exit()

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from clients.sample import (
@@ -15,7 +16,7 @@ from clients.sample import (
     tool_request,
     write_sample,
 )
-from harness import Process, Stdio, request, wait_for, write_tree
+from harness import MODULE, Process, Stdio, request, wait_for, write_tree
 
 HANG_S = 60
 
@@ -166,6 +167,29 @@ def test_a_signal_ends_it_cleanly(request, state, stop):
     server.process.send_signal(stop)
     assert server.process.wait(HANG_S) == 0
     assert "Traceback" not in server.log
+
+
+# A thread that is always busy, and a last step at exit that holds the GIL for some milliseconds.
+# Together they make a rare hang in the shutdown of Python 3.9 happen each time.
+BESIDE_A_BUSY_THREAD = """
+import atexit, runpy, sys, threading
+def spin():
+    while True:
+        pass
+atexit.register(sum, range(300_000))
+sys.argv.pop(0)
+sys.setswitchinterval(0.0005)
+threading.Thread(target=spin, daemon=True).start()
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_it_ends_while_a_thread_is_busy(tmp_path):
+    root = write_tree(tmp_path / "data", {"a.txt": "a"})
+    program = [sys.executable, "-c", BESIDE_A_BUSY_THREAD, str(MODULE)]
+    with Process(tmp_path, ["--stdio", root], {}, program, stdin=subprocess.DEVNULL) as server:
+        assert server.process.wait(HANG_S) == 0
+        assert "serving" in server.log
 
 
 @pytest.mark.slow
