@@ -43,7 +43,7 @@ def install(folder: Path) -> list[str]:
     """What pip leaves: the module, its bytecode, and a script that imports it."""
     py_compile.compile(str(shutil.copy(MODULE, folder)), doraise=True)
     script = folder / "filemanager-mcp"
-    script.write_text("import sys\nfrom filemanager_mcp import main\nsys.exit(main())\n")
+    script.write_text("from filemanager_mcp import run_and_exit\nrun_and_exit()\n")
     return [sys.executable, str(script)]
 
 
