@@ -4,6 +4,7 @@ import threading
 import time
 
 from mcp_client import (
+    HANG_S,
     KEY,
     MODULE,
     REPO,
@@ -24,6 +25,7 @@ from mcp_client import (
 import filemanager_mcp as fm
 
 __all__ = [
+    "HANG_S",
     "KEY",
     "MODULE",
     "REPO",

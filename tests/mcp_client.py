@@ -30,7 +30,7 @@ RELEASES = ("dd84115", "2628a4a")  # the commits of versions 1.0.0 and 1.1.0
 KEY = "test-key-0123456789abcdef"
 OWN_VARIABLE = re.compile(r"FM_\w+|ARTICLES_\w+|PORT|PROJECTS_CONFIG")
 MAX_PAGES = 5000
-EXIT_S = 60
+HANG_S = 60
 start_process: Callable[..., subprocess.Popen[Any]] = subprocess.Popen  # conftest.py has a quicker
 
 
@@ -175,7 +175,7 @@ class Process(Client):
         with self.process:
             self.process.terminate()
             try:
-                self.process.wait(EXIT_S)  # a server that hangs fails its test, not the whole run
+                self.process.wait(HANG_S)  # a server that hangs fails its test, not the whole run
             finally:
                 self.process.kill()
 

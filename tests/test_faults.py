@@ -15,8 +15,8 @@ from pathlib import Path
 import mcp_client
 import pytest
 from clients.sample import serve_sample, tool_request
-from clients.sockets import HANG_S, Line, audit_lines, health_of, wait_until_served
-from harness import MODULE, Http, Stdio, request, wait_for, write_tree
+from clients.sockets import Line, audit_lines, health_of, wait_until_served
+from harness import HANG_S, MODULE, Http, Stdio, request, wait_for, write_tree
 
 resource = pytest.importorskip("resource")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit, /proc or /dev/full")

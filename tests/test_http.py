@@ -13,8 +13,8 @@ import time
 
 import pytest
 from clients.sample import FILES, SLOW_SEARCH, noise, serve_sample, tool_request
-from clients.sockets import HANG_S, Line, audit_lines, health_of, wait_until_served
-from harness import KEY, Http, request, run_cli, wait_for, write_config, write_tree
+from clients.sockets import Line, audit_lines, health_of, wait_until_served
+from harness import HANG_S, KEY, Http, request, run_cli, wait_for, write_config, write_tree
 
 PING = request("ping")
 PONG = {"jsonrpc": "2.0", "id": 1, "result": {}}

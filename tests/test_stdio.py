@@ -16,9 +16,7 @@ from clients.sample import (
     tool_request,
     write_sample,
 )
-from harness import MODULE, Process, Stdio, request, wait_for, write_tree
-
-HANG_S = 60
+from harness import HANG_S, MODULE, Process, Stdio, request, wait_for, write_tree
 
 
 def line(message, end=b"\n"):

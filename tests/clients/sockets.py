@@ -5,9 +5,8 @@ import http.client
 import json
 import socket
 
-from harness import KEY, Client, request, wait_for
+from harness import HANG_S, KEY, Client, request, wait_for
 
-HANG_S = 60
 HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
 
 
