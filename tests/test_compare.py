@@ -131,7 +131,8 @@ def test_bytes_do_not_tell_whether_masked_values_differ(project):
         ]
         client = two_folders(project, *files, **settings)
         with fm.Call(client.caller, client.caller.grant.profiles[0], "") as call:
-            assert call.files.binary_digest(("data", "new", "db.ini")) == b""
+            parts = ("data", "new", "db.ini")
+            assert not call.files.is_same_binary(parts, call.files, parts)
         return compared(client)[0].text + compared(client, "db.ini")[0].text
 
     assert reply("abc123") == reply("xyz789")
