@@ -301,12 +301,12 @@ def test_a_full_audit_log_warns_once_and_calls_go_on(tmp_path):
     with serve_sample(tmp_path, FM_AUDIT_LOG="/dev/full") as server:
         for _ in range(3):
             assert_serves(server)
-        assert server.log.count("audit log takes no more lines") == 1
+        assert server.log.count("the audit log goes to stderr") == 1
 
 
 @linux_only
 @pytest.mark.parametrize("room", [0, 20], ids=["between lines", "within a line"])
-def test_once_there_is_room_again_a_whole_line_counts_the_lost_ones(tmp_path, room):
+def test_no_line_is_lost_until_there_is_room_again(tmp_path, room):
     log = tmp_path / "audit.log"
     log.write_text("\n" * 10_000)  # the size limit must leave room for stderr, also a file
     with serve_sample(tmp_path, FM_AUDIT_LOG=log) as server:
@@ -315,7 +315,8 @@ def test_once_there_is_room_again_a_whole_line_counts_the_lost_ones(tmp_path, ro
                 assert_serves(server)
         for _ in range(2):
             assert_serves(server)
-    assert [json.loads(line).get("lost") for line in log.read_text().splitlines()[-2:]] == [3, None]
+        assert server.log.count('{"time"') == 3
+    assert [json.loads(line)["status"] for line in log.read_text().splitlines()[-2:]] == ["ok"] * 2
 
 
 @pytest.mark.parametrize("is_closed", [True, False], ids=["closed", "unread"])

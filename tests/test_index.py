@@ -423,7 +423,7 @@ def test_masked_values_stay_masked(pair):
     files = {
         "s.ini": "rate = 1\n" * 50 + "Password = hunter2hunter2\n",
         "k.txt": f"-----BEGIN PRIVATE KEY-----\n{body}-----END PRIVATE KEY-----\n",
-        "clear.txt": "Password = hunter2hunter2\n",
+        "clear.txt": "Password = is hunter2hunter2\n",
     }
     twins = pair(files).settle()
     assert twins.holders("hunter2") == ["data/clear.txt"] and twins.narrowed

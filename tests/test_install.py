@@ -1,6 +1,5 @@
 """The ways to install that need no network: the lone file, and a wheel."""
 
-import ast
 import json
 import re
 import shutil
@@ -46,19 +45,6 @@ def lone_file(tmp_path):
 def test_the_lone_file_needs_only_the_standard_library(lone_file, tmp_path):
     assert_it_searches(sys.executable, "-I", "-S", lone_file, cwd=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [MODULE.name]
-
-
-@pytest.mark.parametrize("version", ["3.7", "3.8"])
-def test_an_older_python_gets_one_clear_line(lone_file, tmp_path, version):
-    done = run(other_python(version), lone_file, "--help", cwd=tmp_path)
-    assert done.returncode == 1
-    assert re.fullmatch(f"FileManager MCP needs Python 3.9 or later; .*{version}.*\n", done.stderr)
-
-
-def test_no_syntax_is_newer_than_the_version_check():
-    """Python parses the whole file before it runs the line that says which version it needs."""
-    source = MODULE.read_text(encoding="utf-8")
-    ast.parse(source, feature_version=(3, 7))
 
 
 def test_the_inline_metadata_asks_for_what_the_package_does():

@@ -166,7 +166,88 @@ headers: {Authorization: Bearer «letmein», Accept: text}
 password = <<EOT⏎«letmein»⏎EOT
 db_password = "«letmein»"
 variable "db_password" {⏎  type = string⏎  default = "«letmein»"⏎}
+== secret.yaml
+kind: Secret⏎data:⏎  DATABASE_URL: «aHR0cA==»⏎  port: «5432»⏎type: Opaque
+apiVersion: v1⏎data:⏎  a: «b»⏎kind: Secret⏎metadata:⏎  name: db⏎---⏎kind: ConfigMap⏎data:⏎  a: b
+kind: "Secret"⏎stringData: {URL: «https://example.com/a», b: "«c»"}
+kind: Secret⏎stringData:⏎  app.conf: |⏎    «a {»⏎    «b: c»⏎  next: '«true»'⏎  t: "{{ .Values.a }}"
+items:⏎- data:⏎    a: «b»⏎  kind: Secret⏎- data:⏎    a: b⏎  kind: ConfigMap⏎kind: List
+items:⏎- kind: ConfigMap⏎  data:⏎    a: b⏎- kind: Secret⏎  data:⏎    a: «b»
+kind: Secret⏎metadata:⏎  annotations:⏎    k8s.io/last-applied-configuration: |⏎      «{"a":"b"}»
+passwords:⏎  admin: §⏎  editor:⏎    old: "§"⏎  hint: a pet⏎port: abc123
+db: {passwords: {admin: §}, host: abc123}
+== secret.json
+{"data": {"a": "«b»"}, "kind": "Secret", "metadata": {"name": "db"}}
+{"items":[{"kind":"Secret","data":{"a":"«b}»","c":"«d»"}},{"kind":"ConfigMap","data":{"a":"b"}}]}
+{⏎  "data": {⏎    "a": "«b»"⏎  },⏎  "kind": "Secret"⏎}
+{"password": {"prod": "§", "format": "sha256"}, "host": "abc123"}
+== secrets.toml
+[passwords]⏎alice = "§"⏎[server]⏎host = "abc123"
+== traffic.har
+{"name": "Cookie", "value": "theme=dark; sessionid=«abcdef»; cart=§"}
+{⏎  "name": "Authorization",⏎  "value": "Bearer «letmein»"⏎}
+{"cookies": [{"name": "a", "value": "§", "domain": "web1.example.com"}], "host": "abc123"}
+== secrets/db_password.txt
+«letmein»
+== secrets/mysql_root
+«letmein»
+== jwt.secret
+«two words»
+== passwords.txt
+«admin:§»⏎Ask Anna for the others.
+== wiki.md
+| Host | **Password** | Note |⏎|---|---|---|⏎| web123 | `§` | abc123 |⏎| db | ask Anna | |
+== db.txt
+password = §
+  db.password   = § (new)
+passwords:⏎  admin: §
+== config.bak
+PASSWORD = "§"
+== Makefile
+DB_PASSWORD = §
+export DB_PASSWORD ?= §
+DB_PASSWORD := §
+== lang/en/config.php
+'smtp_password' => '§', 'password' => 'Secret word',
+== wp-config.php
+define('NONCE_KEY', '«a b|c»'); define('AUTH_SALT', '«a b|c»'); define('LOGGED_IN_KEY', '«a b»');
+$db = mysqli_connect("localhost", "root", "«letmein»", "shop");
+$db = new mysqli($host, $user, '«letmein»');
+$db = new PDO("mysql:host=a;dbname=b", env('USER'), '«letmein»');
+== Db.java
+DriverManager.getConnection(url, "a,b", "«letmein»");
+new PasswordAuthentication(user, "«letmein»".toCharArray());
+== mail.py
+server.login("a@example.com", "«letmein»")
+requests.get(url, auth=("a", "«letmein»"))
+== wifi.conf
+psk="«let me in»"
+wpa_psk=«letmein»
+totp = «JBSWYDPEHPKPXP»
+pincode = «4821»
+PIN_CODE: «4821»
+Passwort = «geheim»
+Kennwort = «geheim»
+senha = «segredo»
+contraseña = «secreto»
+密钥=«letmein»
+bot = 123456789:«AA¶abcdefghi»
+== options.sql
+INSERT INTO a VALUES ('a:1:{s:8:\"password\";s:7:\"«letmein»\";}');
+COPY a (b) FROM stdin;⏎{"password": "«letmein»"}⏎\.
+== events.csv
+id,body⏎5,"{""password"": ""«a, b»"", ""user"": ""c""}"
+id,body⏎5,"run --password ""«my§»"" now"
+== events.tsv
+id	body⏎5	{"password": "«a, b»", "user": "c"}
+id	body⏎5	password="«a,§»"
 == server.log
+Cookie: sessionid=«abcdef»; theme=dark
+Set-Cookie: sid=«abcdef»; Path=/a1b2c3d; Domain=web1.example.com; HttpOnly
+curl --cookie "lang=en-US; remember=§" https://example.com
+GET /shop;jsessionid=«ABCDEF» HTTP/1.1
+GET /?PHPSESSID=«abcdef»&a=1 HTTP/1.1
+user=a session_id=§ took=3ms
 GET /login?user=a&password=«letmein» HTTP/1.1
 GET /a?access_token=«letmein»&b=1 HTTP/1.1
 GET /a?api_key=«letmein»
@@ -306,7 +387,36 @@ cd $PWD && ls
 <string name="password">Password</string>
 <string name="forgot_password">Forgot it?</string>
 <password>${env.DB_PASSWORD}</password>
+== config.yaml
+kind: ConfigMap⏎data:⏎  DATABASE_HOST: db1234
+kind: SealedSecret⏎data:⏎  a: b
+subjects:⏎- kind: Secret⏎  name: a⏎data:⏎  b: c
+secrets:⏎  db:⏎    file: ./db1.txt⏎    name: db-2026
+== package-lock.json
+{"@inquirer/password": {"integrity": "sha512-a1B2c3D4e5F6", "bin": "cli-2.js"}}
+== auth.php
+'passwords' => 'users',
+$db = mysqli_connect($host, $user, $password, "shop");
+$db = mysqli_connect("localhost", "root", "", "shop");
+== export.xml
+<wp:meta_key><![CDATA[_oembed_9f86d081884c7d659a2feaa0c55ad015]]></wp:meta_key>
+== lang/de/auth.php
+'password' => 'Das Passwort ist falsch.', 'new_password' => 'Neu',
+== password_policy.txt
+strict
+== release.txt
+v1-2026
+== recipe.ini
+salt = 5
+pin = 13
+session_timeout = 30
+session_id = 42
 == notes.md
+[文章](https://mp.weixin.qq.com/s?__biz=a&token=1234567890&lang=zh_CN)
+OLD_PASSWORD：在5.7.5中删除
+password = the one that Anna gave you
+token = Encoding.UTF8.GetString(a).Replace("b", "")
+Cookie: theme=dark; lang=en-US
 Send Authorization: Bearer <token> or Authorization: Bearer YOUR_TOKEN.
 The Bearer scheme is identified by its name, and the --password option asks for one.
 connect(user=name, password=password)
@@ -414,10 +524,13 @@ def test_where_a_block_ends_makes_no_difference(monkeypatch):
             assert spans_of(text, syntax) == whole
 
 
+OVER_LINES = r"(?i)PRIVATE KEY|\|---|(password|secret|token|cookie|api_key)s?\W*([\n{]|$)"
+
+
 @pytest.mark.parametrize("syntaxes", [(), ("jsonl",)])
 def test_a_line_of_a_log_is_judged_alone(syntaxes):
     forms = [*files_of(MASKED).values(), *files_of(SHOWN).values()]
-    text = "".join(as_written(form) for form in forms if "PRIVATE KEY" not in form)
+    text = "".join(as_written(form) for form in forms if not re.search(OVER_LINES, form))
     text += '{"password":\n"a"}\n{"passwords": ["a",\n"b"]}\n--password \\\nhunter2\n'
     by_line, offset = [], 0
     for line in text.split("\n"):

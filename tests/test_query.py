@@ -148,7 +148,7 @@ def test_every_file_that_gave_no_rows_is_named_first(project):
         ({f"{n}.xml": npcs(*range(100)) for n in range(60)}, {}),
         ({"a.xml": npcs(*range(6000))}, {}),
         ({"a.csv": "id,b\n" + ("1,x\n" * 1000 + "\n" * 30_000) * 6}, {}),
-        ({"a.sql": "INSERT INTO a (id) VALUES " + ",".join(["(1)"] * 6000)}, {}),
+        ({"a.sql": "INSERT INTO a (id) VALUES " + "/**/,".join(["(1)"] * 6000)}, {}),
         ({"a.log": f"id=1 {'x' * 100}\n" * 6000}, {"regex": r".*id=(?<id>\d).* .*x"}),
         ({"a.jsonl": '{"id": 1}\n' * 6000}, {}),
     ],

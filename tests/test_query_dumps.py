@@ -180,12 +180,20 @@ def test_each_statement_counts_and_no_body_of_a_routine_does(ask, between):
         f"CREATE TRIGGER x AFTER INSERT ON t BEGIN {EXTRA};",
         "COPY t (a) FROM stdin;\n2",
         "INSERT INTO t (a) VALUES (2",
+        "INSERT INTO t (a) VALUES ('it's');",
+        "[masked]",
     ],
 )
 def test_rows_that_are_not_read_are_a_gap(ask, statement):
     result = ask("a.sql", f"{ONE};\n{statement}", "select a from t")
     assert result.status.startswith("[INCOMPLETE, rows are missing: data/a.sql line 2 ")
     assert result.lines[1:] == ["1"]
+
+
+def test_the_rows_after_a_lost_place_are_read_from_the_next_statement_on(ask):
+    result = ask("a.sql", f"{ONE}\n(7);\n{TWO};", "select a from t")
+    assert result.status.startswith("[INCOMPLETE") and "line 2 lacks a comma" in result.status
+    assert result.lines[1:] == ["1", "2"]
 
 
 def test_what_is_not_read_of_another_table_is_no_gap(ask):

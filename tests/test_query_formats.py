@@ -180,7 +180,6 @@ def test_each_markdown_file_is_a_row_of_its_front_matter(project):
         ("a.md", "---\njust words\n---\n", 2, "key: value"),
         ("a.csv", 'a,b\n1,"x\n2,y\n', 2, "quote is never closed"),
         ("a.sql", "INSERT INTO t VALUES\n(1, 'x);\n", 2, "never closed"),
-        ("a.sql", "INSERT INTO t VALUES (1)\n(2);\n", 2, "lacks a comma"),
         ("a.sql", "INSERT INTO t (a, b) VALUES\n(1);\n", 2, "1 values for 2 columns"),
         ("a.sql", "\nCOPY t (a) FROM stdin;\n1\t2\n\\.\n", 3, "2 values for 1 columns"),
     ],

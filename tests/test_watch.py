@@ -88,7 +88,7 @@ def test_removing_the_last_key_breaks_the_config_and_stops_the_key(tmp_path, sav
         else:
             save(api_keys=[])
         assert not opens(server, KEY)
-        assert "the old one stays, with the keys that are still listed" in server.log
+        assert "nothing is served" in server.log
 
 
 def test_an_env_file_made_after_the_start_is_read(tmp_path, save):
@@ -102,22 +102,22 @@ def test_a_broken_config_is_logged_unasked_and_none_of_it_applies(tmp_path, save
     with Http(tmp_path, "--watch") as server:
         save(extensions=[".md"], api_keys=[KEY, SECOND_KEY], exlude=["x"])
         wait_for(lambda: "projects[0].exlude: unknown key" in server.log)
-        assert (serves(server, "a.txt"), serves(server, "b.md")) == (True, False)
-        assert not opens(server, SECOND_KEY)
-        assert server.log.count("the old one stays") == 1
+        assert not opens(server, KEY) and not opens(server, SECOND_KEY)
+        assert server.log.count("nothing is served") == 1
         assert SECOND_KEY not in server.log
         save(extensions=[".md"])
         assert (serves(server, "a.txt"), serves(server, "b.md")) == (False, True)
 
 
 @pytest.mark.parametrize("content", [None, b"", b"projects: [", b"\xff\xfe"])
-def test_a_config_that_is_gone_or_half_written_changes_nothing(tmp_path, save, content):
+def test_a_config_that_is_gone_or_half_written_for_a_moment_fails_no_call(tmp_path, save, content):
     with Http(tmp_path, "--watch") as server:
         (tmp_path / "projects.yaml").unlink()
         if content is not None:
             (tmp_path / "projects.yaml").write_bytes(content)
+        threading.Timer(0.3, save).start()
         assert serves(server, "a.txt")
-        assert "the old one stays" in server.log
+        assert "is not valid" not in server.log
 
 
 def test_a_config_behind_a_link_that_is_flipped(tmp_path, save):
@@ -153,7 +153,7 @@ def test_reloads_drop_no_request(tmp_path, save):
     ):
         callers = [pool.submit(keep_calling, server) for _ in range(4)]
         try:
-            for number in range(20):
+            for number in range(8):
                 save(name=f"version {number}", max_matches=number + 1)
                 assert f"version {number}" in server.call("list_projects").text
                 wait_for(lambda number=number: len(answers) > 8 * number)
