@@ -105,13 +105,15 @@ class Served:
 def served(client: Client, source: Json) -> Served:
     """Rows come as JSON in hex, as a reply's own text shows NULL and '' alike."""
     tables = [{"name": "t", **source}]
-    first = client.call("query", tables=tables, sql="select * from t limit 1")
+    first = client.call("query", tables=tables, sql="select * from t limit 1", typed=False)
     if first.is_error:
         return Served(first.text, is_error=True)
     headings = first.payload.partition("\n")[0].split("\t")
     names = [name for name in headings if name and not re.fullmatch(r"_[a-z]+", name)]
     cells = ", ".join(f"`{name}`" for name in names)
-    pages = client.pages("query", tables=tables, sql=f"select hex(json_array({cells})) from t")
+    pages = client.pages(
+        "query", tables=tables, sql=f"select hex(json_array({cells})) from t", typed=False
+    )
     if pages[-1].is_error:
         return Served(pages[-1].text, is_error=True)
     rows = [tuple(json.loads(bytes.fromhex(line))) for page in pages for line in page.lines[1:]]
