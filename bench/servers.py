@@ -21,7 +21,6 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from mcp_client import (
     KEY,
     MODULE,
-    RELEASES,
     Client,
     Http,
     Json,
@@ -44,7 +43,7 @@ LOOPBACK = "127.0.0.1"
 ROOT = "data"  # every served folder goes by this name
 OTHER_KEY = "other-key-0123456789abcdef"
 REVISION = "2025-06-18"
-RELEASE = RELEASES[-1]
+RELEASE = "d4955e8"  # the last commit of version 1.2.0
 
 
 def http_headers(key: str = KEY) -> dict[str, str]:
