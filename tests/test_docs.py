@@ -19,6 +19,7 @@ import filemanager_mcp as fm
 README, DOCS = REPO / "README.md", REPO / "docs"
 CONFIG, CLIENTS = DOCS / "config.md", DOCS / "clients.md"
 PAGES = [README, *sorted(DOCS.glob("*.md"))]
+CHANGELOG = REPO / "CHANGELOG.md"
 QUICK_STARTS = sorted(DOCS.glob("quickstart.*.md"))
 SAMPLE_PASSWORD = "heron-lantern"
 
@@ -245,7 +246,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.name)
 def test_links_resolve(page):
     for link in links_of(page):
         path, _, anchor = link.partition("#")
