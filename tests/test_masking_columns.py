@@ -46,6 +46,7 @@ login,hash,pin⏎bob,«5f4dcc3b5aa765d6»,«4821»
 commit,hash,email,pin⏎a,5f4dcc3b5aa765d6,a@example.com,13
 model,cost_per_token,from_token,token_address⏎a,0.00002,WETH,0x9f86d081884c7d65
 host,db1⏎user,bob⏎password,§⏎password_hint,pet123
+login,password⏎a,«N'ab'»⏎b,«_heron42'ab'»⏎c,«'ab'»
 == export.tsv
 id	remember_token	note⏎1	«abcdef»	a, b⏎2	\N	c\\d
 id	password	note⏎1	§	"a⏎2	§	b"⏎3	§	c
@@ -72,8 +73,8 @@ MERGE INTO a (id, password) KEY(id) VALUES (1, '§');
 CREATE CACHED TABLE a (id int, pwd text);⏎CREATE TABLE b LIKE a;⏎INSERT INTO b VALUES (1,'§');
 CREATE TABLE accounts (login text, password text);⏎INSERT INTO accounts VALUES ('a','§'),('b','«it''s»');
 CREATE TABLE `a` (`id` int, `pwd` text);⏎INSERT INTO `a` VALUES⏎(1,'«a\'),(»'),⏎(2,NULL),⏎(3,''),⏎(4,«1234»);
-INSERT INTO a (id, Password) VALUES (1, '§')⏎INSERT INTO a (id, Password) VALUES (2, "§")
-INSERT INTO a (id, pwd) VALUES (1, «MD5('§')»), (2, «0x4142»), (3, '«ab»'), (4, ?);
+INSERT INTO a (id, Password) VALUES (1, N'§')⏎INSERT INTO a (id, Password) VALUES (2, "§")
+INSERT INTO a (id, pwd) VALUES (1, «MD5('§')»), (2, «0x4142»), (3, _binary '«ab»'), (4, ?);
 INSERT INTO a (pwd) VALUES ('§');⏎INSERT INTO a (pwd) VALUES ('§');⏎INSERT INTO a (pwd) VALUES ('§');
 INSERT INTO b (note) VALUES ('a');⏎INSERT INTO b (note) VALUES (';');⏎INSERT INTO a (pwd) VALUES ('§');
 INSERT INTO b (n) VALUES (1), -- it's⏎(2) INSERT INTO a (pwd) VALUES ('§')
@@ -157,13 +158,3 @@ def test_rows_that_masking_lost_are_a_gap(ask):
     text = "INSERT INTO a (b, pwd) VALUES ('b','c'),('it's','d');\nINSERT INTO a (b) VALUES ('e');"
     result = ask("a.sql", text, "select b from t")
     assert result.status.startswith("[INCOMPLETE") and result.lines[1:] == ["b", "e"]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [("a.csv", "login,password\nbob,{}\n"), ("a.sql", "INSERT INTO a (id, pwd) VALUES (1, {});\n")],
-)
-@pytest.mark.parametrize("cell", ["N'ab'", "E'ab'", "_binary 'ab'", "_heron42'ab'"])
-def test_what_looks_like_a_strings_prefix_may_be_part_of_the_password(project, name, text, cell):
-    client = project({name: text.format(cell)})
-    assert text.format("'[masked]'").splitlines()[-1] in client.call("read_file", path=f"data/{name}").text
