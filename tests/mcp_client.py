@@ -26,7 +26,6 @@ AnyProcess = TypeVar("AnyProcess", bound="Process")
 
 REPO = Path(__file__).resolve().parent.parent
 MODULE = REPO / "filemanager_mcp.py"
-RELEASES = ("dd84115", "2628a4a")  # the commits of versions 1.0.0 and 1.1.0
 KEY = "test-key-0123456789abcdef"
 OWN_VARIABLE = re.compile(r"FM_\w+|ARTICLES_\w+|PORT|PROJECTS_CONFIG")
 MAX_PAGES = 5000
