@@ -93,10 +93,11 @@ def slow_disk(virtual_time, monkeypatch):
 
 @pytest.fixture
 def ask(project):
-    """ask(file name, content, sql, **table): the result for a table t of that one file."""
+    """ask(file name, content, sql, typed, **table): the result for a table t of that one file."""
 
-    def run(name, content, sql="select * from t", **table):
+    def run(name, content, sql="select * from t", typed=None, **table):
         tables = [{"name": "t", "path": f"data/{name}", **table}]
-        return project({name: content}).call("query", tables=tables, sql=sql)
+        given = {} if typed is None else {"typed": typed}
+        return project({name: content}).call("query", tables=tables, sql=sql, **given)
 
     return run

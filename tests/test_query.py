@@ -107,7 +107,7 @@ def test_with_no_sql_the_tables_are_described(project):
         "table t: column\ttype\tfilled\tsample",
         "id\tnumber\t2\t1",
         "x\ttext\t1\tb",
-        "also: _file, _path, _line, _tag, _text, _inside, _parent",
+        "also: _file, _path, _line, _tag, _text, _inside, _node, _parent",
         "elements that could be tables: l/a (2), a/i (2)",
     ]
 
@@ -258,30 +258,26 @@ def test_a_price_with_a_last_zero_is_still_a_number(column):
 
 def test_a_leading_zero_in_any_file_keeps_the_column_text(project):
     client = project({"a.csv": "zip,n\n1.50,1\n", "b.csv": "zip,n\n007,2\n"})
-    result = client.call("query", tables=ALL, sql="select zip, typeof(zip) from t")
-    assert result.lines[1:] == ["1.50\ttext", "007\ttext"]
-    assert "zip is text, as it has 007" in result.status
+    assert values(client, "select zip from t") == ["1.50", "007"]
+    assert values(client, "select count(*) from t where zip = '7'") == ["0"]
 
 
-def test_a_column_that_mixes_numbers_and_text_has_a_note_when_it_is_read(column):
+def test_typeof_tells_the_numbers_of_a_column_from_its_text(column):
     client = column("6000", "10", "#power")
-    result = client.call("query", tables=ALL, sql="select count(*) from t where x > 5000")
-    assert "x mixes 2 numbers with 1 text such as '#power'" in result.status
-    assert values(client, "select x from t where x > 5000 and typeof(x) != 'text'") == ["6000"]
-    assert "mixes" not in client.call("query", tables=ALL, sql="select _line from t").status
+    assert "x has '#power'" in error(client, "select count(*) from t where x > 5000")
+    assert values(client, "select x from t where typeof(x) != 'text' and x > 5000") == ["6000"]
 
 
-def test_a_type_note_comes_only_where_it_can_matter(column):
-    client = column("1984", *["13024,1,1,100"] * 200)
-    assert client.call("query", tables=ALL, sql="select max(x) from t").status.endswith("1 file]")
-    assert "x mixes" in client.call("query", tables=ALL, sql="select 1 from t where x > 5").status
+def test_one_number_among_many_texts_leaves_them_in_the_order_of_their_letters(column):
+    client = column("1984", *(f"Book {n}" for n in range(200)))
+    assert values(client, "select max(x) from t") == ["Book 99"]
+    assert "which is no number" in error(client, "select 1 from t where x > 5")
 
 
-def test_booleans_are_text_and_the_tool_says_so(project):
-    client = project({"a.md": "---\ndraft: true\n---\n"})
-    assert values(client, "select count(*) from t where draft = 'true'") == ["1"]
-    result = client.call("query", tables=ALL, sql="select _file from t where draft = true")
-    assert "send typed: true" in result.status
+@pytest.mark.parametrize("test", ["draft", "draft = true", "draft = 'true'", "draft = 1"])
+def test_a_boolean_may_be_asked_for_in_any_way(project, test):
+    client = project({"a.md": "---\ndraft: true\n---\n", "b.md": "---\ndraft: false\n---\n"})
+    assert values(client, f"select _path from t where {test}") == ["a.md"]
 
 
 def test_a_column_that_is_a_list_in_any_row_is_one_in_all(project):

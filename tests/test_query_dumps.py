@@ -205,8 +205,8 @@ def test_copy_gives_a_row_for_each_line(ask, end):
     text = "CREATE TABLE t (a text, b boolean);\nCOPY t FROM stdin;\n"
     text += "\\N\tt\nit's \\\\N\\101\tf\nINSERT INTO t\t\\N" + end
     assert ask("a.sql", text, "select a, b, _line from t").lines[1:] == [
-        "\ttrue\t3",
-        "it's \\NA\tfalse\t4",
+        "\t1\t3",
+        "it's \\NA\t0\t4",
         "INSERT INTO t\t\t5",
     ]
 

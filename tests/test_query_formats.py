@@ -36,7 +36,7 @@ NPCS = """<?xml version="1.0" encoding="UTF-8"?>
 
 def test_xml_rows_are_the_children_of_the_root(ask):
     assert records(ask("n.xml", NPCS)) == [
-        {"id": "1", "name": "Queen Ant", "level": "40", "boss": "true", "race": "BUG"}
+        {"id": "1", "name": "Queen Ant", "level": "40", "boss": "1", "race": "BUG"}
         | {"stats_vitals_hp": "96596", "minions_npc_id": "9", "drops_group_chance": "50"},
         {"id": "2", "name": "Wolf", "b": "at"},
     ]
@@ -88,7 +88,7 @@ def test_rows_that_span_the_parsers_slices_keep_their_order(ask):
 # ---- Trees ---------------------------------------------------------------------------
 
 SHOP = [
-    {"id": "1", "stats_hp": "1.50", "tags": '["a",2,true]', "sold": "true"},
+    {"id": "1", "stats_hp": "1.50", "tags": '["a",2,true]', "sold": "1"},
     {"id": "2", "name": "Меч"},
 ]
 TREES = {
@@ -160,8 +160,8 @@ def test_each_markdown_file_is_a_row_of_its_front_matter(project):
     sql = "select _path, title, date, draft from t"
     result = project(files).call("query", tables=[{"name": "t", "path": "data"}], sql=sql)
     assert result.lines[1:] == [
-        "a.md\tA\t2024-01-02\ttrue",
-        "b.md\tB\t2024-01-03\tfalse",
+        "a.md\tA\t2024-01-02\t1",
+        "b.md\tB\t2024-01-03\t0",
         "c.mdx\tC\t\t",
         "d.md\t\t\t",
     ]
@@ -239,21 +239,9 @@ def test_a_quoted_line_end_stays_in_its_value(ask):
     assert result.lines[1:] == ["a\\n# b\\tc\t2", "#d\t4"]
 
 
-@pytest.mark.parametrize(
-    ("text", "note"),
-    [
-        ("id;price\n1;12,5\n2;3\n", "send typed: true"),
-        (
-            "id,price\n1,2\n3,4,5\n",
-            "a record does not have 2 fields; see delimiter (data/a.csv line 3)",
-        ),
-        ("id,price\n1,2\nTotal,2\n", "the last row may be a total"),
-        ("id,price\n1,31.01.2024\n", "send typed: true"),
-        ("id,price\n1,2 kg\n", "price is text such as '2 kg', not a number"),
-    ],
-)
-def test_what_could_mislead_in_a_csv_is_named(ask, text, note):
-    assert note in ask("a.csv", text, "select sum(price) from t").status
+def test_a_record_of_another_width_is_named(ask):
+    status = ask("a.csv", "id,price\n1,2\n3,4,5\n", "select sum(price) from t").status
+    assert "a record does not have 2 fields; see delimiter (data/a.csv line 3)" in status
 
 
 def test_headers_that_are_empty_or_repeated_get_names(ask):
@@ -355,7 +343,7 @@ def test_matches_equal_those_of_re_on_short_and_long_lines(ask, regex, length):
 def test_the_format_files_lists_what_is_visible(project):
     client = project({"a/x.txt": "abc", "a/b/y.bin": b"\0", "a/.env": "A=1"})
     tables = [{"name": "t", "path": "data/a", "format": "files"}]
-    sql = "select name, size, _file, _path, modified like '2%Z' from t"
+    sql = "select name, size, _file, _path, modified > '2000-01-01' from t"
     assert client.call("query", tables=tables, sql=sql).lines[1:] == [
         "y.bin\t1\tdata/a/b/y.bin\tb/y.bin\t1",
         "x.txt\t3\tdata/a/x.txt\tx.txt\t1",
@@ -376,5 +364,5 @@ def test_a_column_that_a_wrong_encoding_hides_names_the_cause(ask):
 
 def test_a_property_that_is_one_blank_does_not_swallow_the_next(ask):
     text = "sep=\\ \nnext=1,\\ \n  2\nlast=\\\n 3\n"
-    rows = ask("a.properties", text, "select key, value from t").lines[1:]
+    rows = ask("a.properties", text, "select key, value from t", typed=False).lines[1:]
     assert rows == ["sep\t", "next\t1,2", "last\t3"]

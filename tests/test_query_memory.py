@@ -122,7 +122,7 @@ def test_a_log_that_has_not_only_grown_is_read_anew(project, text):
 
 def test_a_new_row_can_change_a_columns_type(project):
     client = project({"a.log": entries(0, 6000)})
-    sql = "select typeof(n), count(*) from t group by 1"
+    sql = "select json_type(json_quote(n)), count(*) from t group by 1"
     assert client.call("query", tables=LOG, sql=sql).lines[1:] == ["integer\t6000"]
     append(client.root / "a.log", "ERROR n=007\n")
     assert client.call("query", tables=LOG, sql=sql).lines[1:] == ["text\t6001"]

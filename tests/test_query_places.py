@@ -59,7 +59,7 @@ def test_an_element_that_mixes_text_with_children_gives_the_whole_text(ask):
 
 def test_new_columns_come_last_and_yield_to_a_files_own(ask):
     result = ask("a.xml", '<l><a _parent="x"/></l>')
-    assert result.lines[0].endswith("_text\t_inside\t_parent_2")
+    assert result.lines[0].endswith("_text\t_inside\t_node\t_parent_2")
     own = ask("a.json", '{"m": {"k": {"_key": "own"}}}', "select _key from t", element="m/*")
     assert own.lines[1:] == ["own"]
 
@@ -141,8 +141,8 @@ def test_header_and_delimiter_overrule_the_guess(ask):
     assert records(ask("a.csv", "a,b\nc,d\n", header=0))[0] == {"c1": "a", "c2": "b"}
     assert records(ask("a.csv", 'a "title\nx,y\nid,n\n1,2\n', header=3)) == [{"id": "1", "n": "2"}]
     for delimiter, given in ((":", ":"), ("\t", "\\t"), (" ", " ")):
-        text = f"a{delimiter}b,c\n1{delimiter}2,3\n"
-        assert records(ask("a.txt", text, delimiter=given)) == [{"a": "1", "b_c": "2,3"}]
+        text = f"a{delimiter}b,c\n1{delimiter}x,y\n"
+        assert records(ask("a.txt", text, delimiter=given)) == [{"a": "1", "b_c": "x,y"}]
     assert "one character" in ask("a.csv", years, delimiter="||").text
     assert "has no line 9" in ask("a.csv", years, header=9).status
 
@@ -161,7 +161,7 @@ def test_quotes_between_tabs_still_enclose_a_cell_where_they_do_so_properly(ask)
     assert ask("a.tsv", text, "select name from t").lines[1:] == ['a "b"', "c\\nd"]
 
 
-BILL = [{"time": "2026-01-02", "amount": "1,000.00"}, {"time": "2026-01-03", "amount": "2.00"}]
+BILL = [{"time": "2026-01-02", "amount": "1000.00"}, {"time": "2026-01-03", "amount": "2.00"}]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_digits_after_an_escaped_nul_in_a_tsv_are_no_octal_code(ask):
         ("k = #ff0000", "#ff0000"),
         ("k = Team #1", "Team #1"),
         ("k = a;b#c", "a;b#c"),
-        ('k = "a # b"', '"a # b"'),
+        ('k = "a # b"', "a # b"),
         ("k = one\n\ttwo\n\n\tthree", "one\\ntwo\\n\\nthree"),
     ],
 )

@@ -1,4 +1,4 @@
-"""typed: true reads numbers, dates and booleans as people write them."""
+"""Numbers, dates and booleans are read as people write them, unless typed is false."""
 
 import csv
 import io
@@ -39,6 +39,12 @@ CLEAN = [
     {"45%": "45", "9.5 %": "9.5"},
     {"-$1,234.50": "-1234.50", "($5.00)": "-5.00", "$-2": "-2"},
     {"1 234,5 ₽": "1234.5", "3₽": "3"},
+    {"$(5.00)": "-5.00", "$5,320": "5320"},
+    {"$-": "0", "$5.00": "5.00"},
+    {"(5)": "-5", "49.03-": "-49.03", "7": "7"},
+    {"5": "5", "#DIV/0!": "", "#REF!": "", "#VALUE!": "", "#ДЕЛ/0!": ""},
+    {"9:05 PM": "21:05:00", "12:30 am": "00:30:00", "12:00:07 PM": "12:00:07"},
+    {"t": "1", "f": "0"},
     {"09": "9", "12": "12", "00": "0"},
     {"5": "5", "n/a": "", "NaN": "", "-": "", "#N/A": ""},
     {"25.12.2026": "2026-12-25", "1.2.2026": "2026-02-01", "N/A": ""},
@@ -67,45 +73,50 @@ def test_a_column_of_one_format_is_loaded_clean(over, cells):
 
 
 @pytest.mark.parametrize("cells", CLEAN, ids=lambda cells: next(iter(cells)))
-def test_without_typed_it_stays_and_only_a_statement_that_computes_is_told(over, cells):
-    shown = over(cells, "select x as y, id from t", typed=False)
-    assert [line.partition("\t")[0] for line in shown.lines[1:]] == list(cells)
-    assert "typed" not in shown.status
-    for sql in ("select max(x) from t", "select x from t order by 1", "select 1 from t where t.x"):
-        assert over(cells, sql, typed=False).status.count("send typed: true") == 1
+def test_without_typed_it_stays_as_written(over, cells):
+    result = over(cells, "select x as y, id from t", typed=False)
+    assert [line.partition("\t")[0] for line in result.lines[1:]] == list(cells)
+    assert NO_NOTE.fullmatch(result.status)
 
 
 @pytest.mark.parametrize(
-    ("cells", "note"),
+    "cells",
     [
-        (["1,234", "5"], "1,234 could be 1234 or 1.234"),
-        (["01/02/2026", "2026-03-04"], "01/02/2026 could be 2026-02-01 or 2026-01-02"),
-        (["5", "7", "ask"], "'ask' is no number"),
-        (["ask", "5"], "'ask' is no number"),
-        (["$5", "€7"], "'€7' is no number"),
-        (["45%", "0.3"], "'0.3' is no number"),
-        (["25.12.2026", "31.02.2026"], "'31.02.2026' is no"),
-        (["25/12/2026", "12/25/2026"], "'12/25/2026' is no"),
-        (["2026-01-01 10:00 MSK", "2026-01-01 10:00 CET"], "is no number, date"),
-        (["007", "12"], "as it has 007"),
-        (["+79991234567", "79991234567"], "as it has +79991234567"),
-        (["1234e5", "123456"], "as it has 1234e5"),
-        (["192.168.100.200"], "no known form"),
-        (["Dec 24 03:10:59"], "no known form"),
-        (["Jul  1 03:10:59"], "no known form"),
-        (["2 kg"], "no known form"),
+        ["1,234", "5"],
+        ["01/02/2026", "2026-03-04"],
+        ["5", "7", "ask"],
+        ["ask", "5"],
+        ["$5", "€7"],
+        ["45%", "0.3"],
+        ["25.12.2026", "31.02.2026"],
+        ["25/12/2026", "12/25/2026"],
+        ["2026-01-01 10:00 MSK", "2026-01-01 10:00 CET"],
+        ["007", "12"],
+        ["+79991234567", "79991234567"],
+        ["1234e5", "123456"],
+        ["192.168.100.200"],
+        ["Dec 24 03:10:59"],
+        ["Jul  1 03:10:59"],
+        ["2 kg"],
+        ["101,102,103", "104,105"],
+        ["10.100.200", "10.100.201"],
+        ["2024.1.2", "2024.3.1"],
+        ["Release 2026-01-05", "Release 2026-02-01"],
+        ["NO", "NA"],
+        ["3.10", "3.9"],
+        ["3.10", "3.1"],
     ],
+    ids=" ".join,
 )
-def test_any_other_column_stays_text_and_a_note_names_the_cause(over, cells, note):
-    result = over(cells, "select x, typeof(x) from t order by x > 'a', id + 0 * length(x)")
-    assert sorted(result.lines[1:]) == sorted(f"{cell}\ttext" for cell in cells)
-    assert note in result.status
+def test_any_other_column_comes_back_as_written(over, cells):
+    result = over(cells)
+    assert result.lines[1:] == cells
+    assert NO_NOTE.fullmatch(result.status)
 
 
 @pytest.mark.parametrize(
     ("cells", "note"),
     [
-        ({"1.234": "1.234", "12": "12"}, "1.234 could be 1.234 or 1234"),
         ({"25.12.26": "2026-12-25", "01.01.70": "1970-01-01"}, "1969 to 2068"),
         (
             {
@@ -126,7 +137,7 @@ def test_a_cell_far_down_decides_for_the_whole_column(over):
         over(["1,234"] * 3000 + ["0,5"], "select sum(x) > 3702, max(x) from t").lines[1]
         == "1\t1.234"
     )
-    assert "send typed" in over(["1"] * 3000 + ["1 000"], "select sum(x) from t", False).status
+    assert over(["1"] * 3000 + ["1 000"], "select sum(x) from t").lines[1:] == ["4000"]
 
 
 @pytest.mark.parametrize("typed", [True, False])
@@ -145,13 +156,15 @@ def test_a_right_answer_has_no_note(over, cells, sql, typed):
 
 def test_booleans_work_in_where(over):
     assert over(["yes", "no", "yes"], "select count(*) from t where x").lines[1:] == ["2"]
-    assert "1 and 0" in over(["true"], "select id from t where x = 'true'").status
-    assert NO_NOTE.fullmatch(over(["true"], "select id from t where x = 'true'", False).status)
+    for typed in (True, False):
+        assert over(["false", "true"], "select id from t where x = 'true'", typed).lines[1:] == [
+            "1"
+        ]
 
 
 def test_split_part_gives_a_number_only_with_typed(over):
     sql = "select count(*) from t where split_part(x, ':', 1) = 57 and split_part(x, ':', 2) > 9"
-    assert over(["57:10", "57:09", "057:10"], sql).lines[1:] == ["1"]
+    assert over(["57:10", "57:09", "58:10"], sql).lines[1:] == ["1"]
     assert over(["57:10"], sql, typed=False).lines[1:] == ["0"]
 
 
@@ -164,10 +177,9 @@ def test_a_number_never_prints_in_another_rows_spelling(over, project, typed):
     assert result.lines[1:] == ["1.1\t1.10"]
 
 
-@pytest.mark.parametrize("sql", ["select 'v' || x from t", "select id from t where x like '3.10'"])
-def test_a_number_that_is_used_as_text_is_noted_if_it_is_spelled_otherwise(over, sql):
-    assert "may not be spelled like 3.10" in over(["3.10", "3.9"], sql).status
-    assert NO_NOTE.fullmatch(over(["3.11", "3.9"], sql).status)
+def test_a_number_that_is_used_as_text_has_its_own_spelling(over):
+    assert over(["3.10", "3.9"], "select 'v' || x from t").lines[1:] == ["v3.10", "v3.9"]
+    assert over(["3.10", "3.9"], "select id from t where x like '3.10'").lines[1:] == ["0"]
 
 
 @pytest.mark.parametrize(
@@ -210,8 +222,10 @@ def test_a_long_cell_that_ends_like_a_time_is_not_remembered(project):
     assert bytes_kept(" 21:13:00") < bytes_kept(" 21:13:xx") + 250_000
 
 
-def test_a_few_numbers_among_many_names_bring_no_note(over):
+def test_a_few_numbers_among_many_names_are_shown_but_not_summed(over):
     names = [f"Sword of {n}" for n in range(300)]
     assert NO_NOTE.fullmatch(over([*names, "57"], "select x from t limit 1").status)
-    assert "not a number" in over([*names, "57"], "select sum(x) from t").status
-    assert "stays text" in over([*names[:3], "57"], "select x from t limit 1").status
+    assert (
+        "x has 'Sword of 0', which is no number"
+        in over([*names, "57"], "select sum(x) from t").text
+    )
