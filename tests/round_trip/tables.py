@@ -20,8 +20,6 @@ Row = tuple[Any, ...]
 
 # A status that holds counts and no note
 PLAIN_STATUS = r"\[\d+ rows?( in all, 1-\d+ shown)?; t: \d+ rows? in 1 file(; more: \{.*\})?\]"
-# The statement that fetches the rows does more than show a boolean, and so earns this.
-BOOLEAN_NOTE = r"; send typed: true[^;:]*: a_boolean \(\w+\)"
 ESCAPES_NOTE = r"; \\n and \\t are left as written[^;\]]*"  # a TSV does not say if they are escapes
 
 # The first is early in every file, where a reader may look for the name of a dialect.
@@ -125,7 +123,7 @@ def differences(table: Table, given: Served) -> list[str]:
     if given.is_error:
         return [given.status]
     found = []
-    if not re.fullmatch(PLAIN_STATUS, re.sub(f"{BOOLEAN_NOTE}|{ESCAPES_NOTE}", "", given.status)):
+    if not re.fullmatch(PLAIN_STATUS, re.sub(ESCAPES_NOTE, "", given.status)):
         found.append(f"the status is {given.status}")
     names = [name.replace(" ", "_") for name in table.columns]
     if names != list(given.names):

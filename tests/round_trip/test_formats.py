@@ -251,6 +251,11 @@ def test_a_map_gives_its_values_as_rows_with_their_keys(server, name):
     assert rows == [[key, number] for number, key in enumerate(TEXTS)]
 
 
+def unquoted(value):
+    """configparser keeps the quotes around a value. PHP and MySQL drop them, and so does query."""
+    return value[1:-1] if re.fullmatch(r"([\"'])(?:(?!\1).)*\1", value) else value
+
+
 @pytest.mark.parametrize("delimiter", "=:")
 @pytest.mark.parametrize("spaces", [True, False], ids=["spaced", "tight"])
 def test_configparser(server, delimiter, spaces):
@@ -268,7 +273,7 @@ def test_configparser(server, delimiter, spaces):
     def reading(**options):
         parser = configparser.ConfigParser(interpolation=None, **options)
         parser.read_string(content.getvalue())
-        return [(section, key, parser[section][key]) for section, key, _ in rows]
+        return [(section, key, unquoted(parser[section][key])) for section, key, _ in rows]
 
     # A value comes back whole, or without what follows a blank and a # or ;.
     pairs = zip(reading(), reading(inline_comment_prefixes=("#", ";")))

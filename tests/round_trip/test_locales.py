@@ -1,4 +1,4 @@
-"""Babel spells numbers and dates as each locale does, and typed must give the clean values."""
+"""Babel spells numbers and dates as each locale does, and query must give the clean values."""
 
 import csv
 import datetime
@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 from babel.dates import format_date, format_datetime
-from babel.numbers import format_currency, format_decimal, format_percent
+from babel.numbers import format_currency, format_decimal, format_percent, get_decimal_symbol
 
 import filemanager_mcp as fm
 from round_trip.tables import PLAIN_STATUS
@@ -79,16 +79,24 @@ def locale(request):
 def wrong_answers(server, locale):
     """An answer is right if it is the clean table's and has no note.
 
-    With `note`, a pattern, it must have that note; unless `sure`, it may then be any.
+    With `note`, a pattern, it must have that note. With `settling`, a table key and its value, it
+    may be refused if the refusal names them, and must be right once they are given. Until
+    then its cells may be shown as written.
     """
 
-    def check(name, cells, values, note=None, sure=True):
+    def check(name, cells, values, note=None, settling=None):
         values = [float(value) if isinstance(value, Decimal) else value for value in values]
         for suffix, write in (("csv", write_csv), ("json", write_json)):
             write(server.root / f"{name}.{suffix}", cells, locale)
             tables = [{"name": "t", "path": f"data/{name}.{suffix}"}]
+            if suffix == "json" and settling == ("decimal", ","):
+                tables[0]["decimal"] = ","  # or a plain 1.234 is JSON's own number
             for sql in statements(values):
-                reply = server.call("query", tables=tables, sql=sql, typed=True)
+                reply = server.call("query", tables=tables, sql=sql)
+                if settling and reply.is_error:
+                    key, value = settling
+                    if re.search(rf'give the table {key}: .*"{re.escape(value)}"', reply.text):
+                        reply = server.call("query", tables=[{**tables[0], key: value}], sql=sql)
                 wanted = clean_answer(values, sql)
                 where = f"{name}.{suffix}, as {cells[-1]!r}: {sql}"
                 if reply.is_error:
@@ -96,7 +104,8 @@ def wrong_answers(server, locale):
                 noted = note and re.search(note, reply.status)
                 if not (noted if note else re.fullmatch(PLAIN_STATUS, reply.status)):
                     return [f"{where}: {reply.status}"]
-                if sure and list(map(as_value, reply.lines[1:])) != wanted:
+                is_as_written = settling and reply.lines[1:] == cells
+                if not is_as_written and list(map(as_value, reply.lines[1:])) != wanted:
                     return [f"{where}: {reply.lines[1:6]}, not {wanted[:5]}"]
         return []
 
@@ -135,17 +144,17 @@ def test_dates(wrong_answers, locale):
     assert not found, "\n".join(found)
 
 
-def test_cells_with_two_readings_are_right_or_noted(wrong_answers, locale):
+def test_cells_with_two_readings_are_right_or_refused(wrong_answers, locale):
     numbers = [1234, 20500, 999999, 7001]
     cells = [format_decimal(number, locale=locale) for number in numbers]
     # A space can only group; a comma or a point may begin a fraction.
-    note = None if locale == "ru_RU" else re.escape(cells[0])
-    found = wrong_answers("thousands", cells, numbers, note, sure=not note)
+    point = None if locale == "ru_RU" else ("decimal", get_decimal_symbol(locale))
+    found = wrong_answers("thousands", cells, numbers, settling=point)
 
     days = [datetime.date(2026, month, day) for month, day in [(1, 2), (12, 3), (4, 11), (7, 5)]]
     cells = [format_date(day, "short", locale=locale) for day in days]
     # Only slashes are written both with the day first and with the month first.
-    two_readings = locale in ("en_US", "en_GB")
-    note = re.escape(cells[0]) if two_readings else "two digits" if locale in SHORT_YEARS else None
-    found += wrong_answers("early_days", cells, list(map(str, days)), note, sure=not two_readings)
+    order = {"en_US": ("date_order", "mdy"), "en_GB": ("date_order", "dmy")}.get(locale)
+    note = "two digits" if locale in SHORT_YEARS else None
+    found += wrong_answers("early_days", cells, list(map(str, days)), note, order)
     assert not found, "\n".join(found)
