@@ -554,3 +554,34 @@ def test_a_long_chain_of_tests_or_of_common_tables_is_no_nesting(orders, ids):
     assert ids(" or ".join(f"id = {n}" for n in range(3, 100))) == "34"
     steps = ", ".join(f"s{n + 1} as (select n + 1 as n from s{n})" for n in range(50))
     assert rows(orders(f"with s0 as (select 0 as n), {steps} select n from s50")) == ["50"]
+
+
+def test_a_year_of_two_digits_is_at_most_ten_years_ahead(ask):
+    last = fm.LAST_SHORT_YEAR
+    content = f"d\n25.12.{last % 100:02}\n25.12.{(last + 1) % 100:02}\n"
+    assert ask("a.csv", content, "select d from t").lines[1:] == [
+        f"{last}-12-25",
+        f"{last - 99}-12-25",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "sql", "answer"),
+    [
+        ("id,x\n1,5\n2, \n", "select id from t where trim(x) = ''", "2"),
+        ('x,y\n"1,571","68,641.00"\n9,5\n', "select sum(x) from t", "1580"),
+        ("x;y\n1,571;68.641,00\n9;5\n", "select sum(x) from t", "10.571"),
+        (
+            "x\n11:34\n2018/10/15\n2018/9/1\n",
+            "select max(x) from t where x <> '11:34'",
+            "2018-10-15",
+        ),
+    ],
+)
+def test_what_the_rest_of_a_file_settles_is_answered(ask, content, sql, answer):
+    assert ask("a.csv", content, sql).lines[1:] == [answer]
+
+
+def test_number_is_refused_on_a_column_that_it_would_make_all_null(ask):
+    result = ask("a.csv", "x\n$56.7M\n$200K\n", "select x from t order by number(x)")
+    assert result.is_error and "no cell that is a number" in result.text

@@ -117,7 +117,7 @@ def test_any_other_column_comes_back_as_written(over, cells):
 @pytest.mark.parametrize(
     ("cells", "note"),
     [
-        ({"25.12.26": "2026-12-25", "01.01.70": "1970-01-01"}, "1969 to 2068"),
+        ({"25.12.26": "2026-12-25", "01.01.70": "1970-01-01"}, f"{fm.LAST_SHORT_YEAR} or earlier"),
         (
             {
                 "2026-12-25T00:30+03:00": "2026-12-24 21:30:00",
