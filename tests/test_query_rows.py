@@ -269,3 +269,13 @@ def test_tables_that_each_name_a_project_need_no_other(tmp_path):
     del tables[1]["project"]
     result = client.call("query", tables=tables, sql=sql)
     assert result.is_error and "project" in result.text
+
+
+def test_a_title_with_a_number_sign_opens_a_row_and_no_comment(ask):
+    result = ask(
+        "a.csv",
+        "song,year\nImagine,1971\n#9 Dream,1974\n#1 is a note\nMother,1970\n",
+        "select song from t",
+    )
+    assert result.lines[1:] == ["Imagine", "#9 Dream", "Mother"]
+    assert "INCOMPLETE" not in result.status
