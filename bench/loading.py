@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import random
 import shutil
-import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 from live_log import BY_HOUR, HOUR_REGEX, write_access_log
 from measure import Cost, in_turns, median_cost, run_timed
-from query import MONSTERS, NPC_FOLDER, PATIENCE_S, Question, make_old, timed_query
+from query import PATIENCE_S, Question, make_old, timed_query
 from release import COLUMNS, add_row
 from report import Table, times
 from servers import MODULE, RELEASE, ROOT, released_module, scratch, serving
@@ -90,40 +89,6 @@ def add_duckdb(table: Table, name: str, today: Loaded, root: Path, sql: str) -> 
     table.notes.append(f"{name} takes {ratio} DuckDB's time.")
 
 
-def write_payments(path: Path) -> None:
-    """As a Russian spreadsheet saves them. No two rows have the same time."""
-    rng = random.Random(1)
-    with path.open("w", encoding="utf-8") as file:
-        file.write("id;paid;city;amount\n")
-        for number in range(FILE_BYTES // 45):
-            paid = time.strftime("%d.%m.%Y %H:%M:%S", time.gmtime(1_700_000_000 + 37 * number))
-            amount = f"{rng.randrange(1, 99)} {rng.randrange(1000):03},{rng.randrange(100):02}"
-            file.write(f"{number};{paid};city{rng.randrange(50)};{amount}\n")
-
-
-def add_typed(table: Table, root: Path, runs: int) -> None:
-    tables = [{"name": "t", "path": f"{ROOT}/payments.csv"}]
-    peaks = {}
-
-    def first_query(is_typed: bool) -> Cost:
-        with serving(root, "--no-index", search_timeout=PATIENCE_S) as server:
-            sql = "select max(paid) from t"
-            cost, _ = server.timed(
-                lambda: server.call("query", tables=tables, sql=sql, typed=is_typed)
-            )
-            peaks[is_typed] = server.counters.peak_resident_bytes()
-        return cost
-
-    write_payments(root / "payments.csv")
-    make_old(root)
-    typed, plain = in_turns(runs, lambda: first_query(True), lambda: first_query(False))
-    table.notes.append(
-        f"On 30 MB of CSV with distinct times, typed takes "
-        f"{times(typed.wall / plain.wall)} the time and "
-        f"{times(peaks[True] / peaks[False])} the memory."
-    )
-
-
 def run(options: Namespace) -> Iterator[Table]:
     table = Table(f"A first query beside the release at {RELEASE}", COLUMNS)
     with released_module() as released:
@@ -136,8 +101,6 @@ def run(options: Namespace) -> Iterator[Table]:
             shutil.copy(options.datapack / "sql/game/spawnlist.sql", root / "a.sql")
             add("The datapack's spawnlist.sql", root, ROW_COUNT)
         with scratch() as root:
-            shutil.copytree(options.datapack / NPC_FOLDER, root / "npcs")
-            add("The datapack's NPCs", root, MONSTERS)
             write_sales(root / "sales.csv", options.seed)
             today = add("30 MB of CSV", root, SALES)
             add_duckdb(table, "The CSV", today, root, SALES.sql.replace("sales", "'sales.csv'"))
@@ -148,5 +111,4 @@ def run(options: Namespace) -> Iterator[Table]:
             )
             hours = f"select regexp_extract(l, '{HOUR_REGEX}', 1), count(*) from {lines} group by 1"
             add_duckdb(table, "The log", today, root, hours)
-            add_typed(table, root, options.runs)
     yield table

@@ -38,6 +38,7 @@ PARTS = {
     "regexes": Needs(("datapack",), programs=("rg",)),
     "query": Needs(("datapack",), programs=("xmlstarlet",)),
     "loading": Needs(("datapack",)),
+    "typed": Needs(("datapack",)),
     "live_log": Needs(programs=("grep", "awk")),
     "memory": Needs(),
     "logs": Needs(programs=("rg",)),
