@@ -39,6 +39,30 @@ DEADLINE_S = 0.1  # what the product is given, where it takes a deadline
 
 # ---- Inputs --------------------------------------------------------------------------
 
+# A column of each type, and of each kind of text that a statement treats in its own way
+CELLS = {
+    "id": ("1", "2", "3"),
+    "price": ("1.10", "-2.50", "0.00"),
+    "huge": ("1e99", "999999999999999999", "-0.5"),
+    "amount": ("12 000,50", "(5,00)", "#DIV/0!"),
+    "share": ("45%", "0,5%", ""),
+    "day": ("25.12.2026", "01.01.0001", "31.12.9999"),
+    "moment": ("2026-12-25 21:13:00", "2026-01-31T00:00", "n/a"),
+    "zoned": ("2026-12-25T21:13:00+03:00", "2026-12-25T01:00:00Z", ""),
+    "hour": ("9:13 PM", "00:00:01", "12:00 AM"),
+    "flag": ("yes", "no", "t"),
+    "name": ("Ёж", "needle", "1984"),
+    "mixed": ("5", "about 9", "1,5"),
+    "code": ("007", "7", "020"),
+    "version": ("1.1", "1.10", "3.9"),
+    "size": ("5 MB", "12 kg", "$5"),
+    "some_day": ("01/02/2026", "03/04/2026", "05/06/2026"),
+    "some_number": ("1,234", "5,000", "9,001"),
+    "late": ("25.12.2026", "2026-01-05 10:00", "soon"),
+    "password": ("hunter2-a", "hunter2-b", ""),
+    "garbled": ("\ufffd\ufffd", "a\ufffd", "a"),
+    "nothing_yet": ("", "", ""),
+}
 # «name» stands for one of that rule's choices, and «name*» for up to five of them.
 # fmt: off
 GRAMMAR: dict[str, list[str]] = {
@@ -172,6 +196,67 @@ GRAMMAR: dict[str, list[str]] = {
     ],
     "function": [*sorted(fm.SQL_FUNCTIONS), "printf", "zeroblob", "load_extension"],
     "operator": ["||", "*", "=", "like", "glob", "regexp", "->>", "and"],
+    # These are mostly valid, so that they get past the parser to the types, and to SQLite.
+    "statement": [
+        "select «scalar» from v", "select «scalar» from v", "select «aggregate» from v",
+        "select id from v where «test»", "select distinct «scalar» as x from v order by «sort key»",
+        "select «scalar» x, «aggregate» from v group by 1 having «aggregate» «comparison» «fixed»",
+        "select «aggregate» over («window») from v", "select * from v order by «sort key» «limit»",
+        "select «aggregate» over w from v window w as («window»)", "select «leaf» from «tables»",
+        "«one column» «compound» «one column» order by 1 «limit»", "select v.*, * from «tables»",
+        "with c(x) as («one column») select «unary»(x), x «sign» «fixed» from c order by x",
+        "with recursive c(x) as («one column» union select x «sign» «fixed» from c limit 9) "
+        "select max(x) from c",
+        "values («fixed», «fixed»), («fixed», «fixed»)",
+    ],
+    "one column": ["select «scalar» as x from v", "select «column» x from v", "values («fixed»)"],
+    "compound": ["union", "union all", "intersect", "except"],
+    "tables": [
+        "v «join» (select «column» as x from v) u on x «comparison» «scalar»",
+        "v «join» (select «column» as id from v) using (id)", "v natural join («one column»)",
+        "v, json_each(«column») j", "v «join» m on m.a = «column»", "m natural join v",
+    ],
+    "join": ["join", "left join", "cross join", "full outer join"],
+    "window": [
+        "", "partition by «scalar»", "order by «sort key»",
+        "order by «column» range between «number» preceding and current row",
+        "partition by «column» order by «column» rows 1 preceding",
+    ],
+    "sort key": ["«scalar»", "«column» desc nulls last", "1", "«column» collate nocase, «number»"],
+    "limit": ["", "", "limit «fixed»", "limit 5 / 2 offset «number»"],
+    "aggregate": [
+        "«summary»(«scalar»)", "«summary»(«column»)", "«summary»(distinct «column»)", "count(*)",
+        "«summary»(«column») filter (where «test»)", "lag(«column», 1, «leaf»)",
+    ],
+    "summary": ["sum", "avg", "min", "max", "count", "median", "stddev", "group_concat"],
+    "test": [
+        "«scalar» «comparison» «scalar»", "«column» «comparison» «leaf»", "«leaf» is not null",
+        "«leaf» between «leaf» and «leaf»", "«leaf» not in («leaf», «leaf»)", "«leaf» in ()",
+        "«leaf» in («one column»)", "(«leaf», «leaf») «comparison» («leaf», «leaf»)", "«leaf»",
+        "(«leaf», «leaf») in (select «column», «column» from v)", "exists («one column»)",
+        "«leaf» like «fixed» escape '!'", "not «test»", "«test» and «test»", "(«test» or «test»)",
+    ],
+    "comparison": ["=", "<>", "<", ">=", "is", "is not distinct from", "like", "glob", "regexp"],
+    "scalar": [
+        "«leaf»", "«leaf»", "«column»", "«column»", "«leaf» «sign» «leaf»", "- «leaf»", "(«test»)",
+        "(«scalar») «sign» «scalar»", "«unary»(«scalar»)", "«function»(«leaf», «leaf»)",
+        "«function»(«leaf»)", "«ternary»(«scalar», «leaf», «leaf»)", "cast(«scalar» as «type»)",
+        "case when «test» then «scalar» else «leaf» end", "case «leaf» when «leaf» then «leaf» end",
+        "strftime(«date format», «scalar»)", "«date function»(«scalar», «modifier»)",
+        "(«one column»)",
+    ],
+    "sign": ["+", "-", "*", "/", "//", "%", "||", "&", "<<", "->>"],
+    "unary": ["number", "abs", "round", "lower", "trim", "length", "typeof", "«date function»"],
+    "ternary": ["substr", "replace", "split_part", "iif", "coalesce", "max", "strftime"],
+    "type": ["integer", "real", "text", "date", "time", "timestamp", "boolean", "blob", "signed"],
+    "date function": ["date", "datetime", "time", "julianday", "unixepoch"],
+    "date format": ["'%Y'", "'%Y-%m'", "'%H:%M'", "'%s'", "'%d.%m'", "'%'", "«leaf»"],
+    "modifier": ["'+1 day'", "'start of month'", "'unixepoch'", "'auto'", "«leaf»"],
+    "leaf": ["«column»", "«column»", "«fixed»"],
+    "column": [*CELLS, "v.tags", "_line", "_file"],
+    "fixed": ["«number»", "«number»", "'«written»'", "'«written»'", "'«word»'", "«constant»"],
+    "written": [*sorted({cell for cells in CELLS.values() for cell in cells}), "2026", "2026-12"],
+    "constant": ["null", "true", "current_date", "'now'", "x'ff00'", "0x1F", "-1e999", "'%1%'"],
     "log": ["«entry»«entry*»«entry*»"],
     "entry": ["2026-12-24 03:10:59 «line»", "\tat «word»\r\n", "«line»", "«word» «setting» "],
     "rpc": ["«message»", "«message»", "«message»", "[«message»,«message»]", "«json»"],
@@ -281,17 +366,24 @@ def as_decoded(text: str) -> str:
 
 REPLY_CAP = 700
 CANARY = "canary-of-a-hidden-file"
+VALUE_ROWS = list(zip(*CELLS.values()))
 TREE = {
     "data/a.txt": "a needle\nЁжик 掉落\n" * 3 + "a" * 40 + "\n" + "x" * 700 + " needle\n",
     "data/sub/b.xml": "<a>\n  <b>\n    needle\n  </b>\n  <b/>\n</a>\n",
     "data/post.md": "---\ntitle: a\n---\n# a\n## needle\n",
     "data/чай.md": "",
     "data/rows.csv": "id,name\n1,Ёж\n2,\n3,needle\n",
+    "data/values.jsonl": "".join(
+        json.dumps({**dict(zip(CELLS, row)), "tags": row[:2]}) + "\n" for row in VALUE_ROWS
+    ),
+    "data/mysql.sql": "CREATE TABLE `m` (`a` text, `name` text);\n"
+    "INSERT INTO `m` VALUES ('ЁЖ','Needle'),('7',NULL);\n",
     "data/.env": CANARY,
     "outside/a.txt": CANARY,
 }
 LOG = "2026-12-24 03:10:59 failed\n  at a needle\n" + "2026-12-24 03:11:00 all is well\n" * 2100
 ROWS = [{"name": "t", "path": "data/rows.csv"}]
+VALUES = [{"name": "v", "path": "data/values.jsonl"}, {"name": "m", "path": "data/mysql.sql"}]
 PAGED_CALLS: list[tuple[str, dict[str, Any]]] = [
     ("list_projects", {}),
     ("list_directory", {"path": "data"}),
@@ -553,6 +645,16 @@ def fuzz_sql(box: Sandbox, text: str) -> None:
     require(after.endswith("\n6") or "search_timeout" in after, "a statement harms the next")
 
 
+def fuzz_statements(box: Sandbox, text: str) -> None:
+    settled = [{**VALUES[0], "date_order": "mdy", "decimal": ","}, VALUES[1]]
+    for typed in (True, False):
+        answer = box.call(
+            "query", tables=VALUES if len(text) % 4 else settled, sql=text, typed=typed
+        )
+        require("hunter2-" not in answer or "hunter2" in text.lower(), "a reply holds a password")
+        require("user-defined" not in answer, "a function that SQLite calls has crashed")
+
+
 class Target(NamedTuple):
     check: Callable[[Sandbox, str], None]
     rule: str  # of GRAMMAR
@@ -578,6 +680,7 @@ if fm.can_query():
     TARGETS["table-rows"] = Target(fuzz_table_rows, "table", 100_000)
     TARGETS["regex-rows"] = Target(fuzz_regex_rows, "regex", 1100)
     TARGETS["sql"] = Target(fuzz_sql, "sql", 9000)
+    TARGETS["statements"] = Target(fuzz_statements, "statement", 9000)
 
 # ---- Running -------------------------------------------------------------------------
 
