@@ -138,7 +138,8 @@ def same_row(expected: Cells, given: Cells) -> bool:
 
 def served_rows(client: Client, path: str) -> list[Cells] | None:
     """None if the product says that it cannot parse the file."""
-    pages = client.pages("query", tables=[{"name": "t", "path": path}], sql="select * from t")
+    tables = [{"name": "t", "path": path}]
+    pages = client.pages("query", tables=tables, sql="select * from t", typed=False)
     if pages[0].is_error or pages[0].status.startswith("[INCOMPLETE"):
         print(pages[0].text.partition("\n")[0])
         return None
@@ -146,7 +147,7 @@ def served_rows(client: Client, path: str) -> list[Cells] | None:
     for page in pages:
         names, *lines = (line.split("\t") for line in page.text.split("\n")[1:])
         for values in lines:
-            about = ("_file", "_path", "_line", "_tag", "_inside", "_parent")
+            about = ("_file", "_path", "_line", "_tag", "_inside", "_node", "_parent")
             rows.append([cell for cell in zip(names, values) if cell[0] not in about])
     return rows
 
