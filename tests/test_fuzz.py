@@ -1,5 +1,6 @@
 """A quick seeded run of scripts/fuzz.py, and proof that it notices each kind of fault."""
 
+import contextlib
 import itertools
 import re
 import signal
@@ -98,8 +99,9 @@ def ask_nested(tmp_path, monkeypatch):
     def ask(form, levels, typed=True):
         statement, before, core, after = form
         sql = statement.format(before * levels + core + after * levels)
-        with fuzz.watchdog(1):
+        with contextlib.suppress(fuzz.Hang), fuzz.watchdog(1):  # its traceback would be huge
             return box.call("query", tables=fuzz.VALUES, sql=sql, typed=typed)
+        pytest.fail(f"{levels} levels take over a second, with typed={typed}")
 
     return ask
 
