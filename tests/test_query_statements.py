@@ -588,3 +588,16 @@ def test_what_the_rest_of_a_file_settles_is_answered(ask, content, sql, answer):
 def test_number_is_refused_on_a_column_that_it_would_make_all_null(ask):
     result = ask("a.csv", "x\n$56.7M\n$200K\n", "select x from t order by number(x)")
     assert result.is_error and "no cell that is a number" in result.text
+
+
+@pytest.mark.parametrize(
+    ("sql", "typed", "cause"),
+    [
+        ("select x from t order by ²", True, "no such column"),
+        ("select k // 2 from t", False, "a, 2, which is no ordinary number"),
+        ("select date(1e999)", True, "no ordinary number"),
+    ],
+)
+def test_an_odd_value_is_refused_with_its_cause(ask, sql, typed, cause):
+    result = ask("a.csv", "k,x\na,1\n", sql, typed=typed)
+    assert result.is_error and cause in result.text
