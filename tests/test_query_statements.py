@@ -571,6 +571,8 @@ def test_a_year_of_two_digits_is_at_most_ten_years_ahead(ask):
         ("a,b\n06,037\n48,201\n", "select a || b from t where a = 6", "06037"),
         ('x,y\n"1,352","5,043,254"\n9,5\n', "select sum(x) from t", "1361"),
         ("2023 votes,b\n7,1\n", 'select sum(t."2023 votes") from t where "2023 votes" > 1', "7"),
+        ("x\n9\n**\n1320\n", "select max(x) from t", "1320"),
+        ("x\n95014\n10012-2612\n2113\n", "select x from t order by x limit 1", "10012-2612"),
         ("id,x\n1,5\n2, \n", "select id from t where trim(x) = ''", "2"),
         ('x,y\n"1,571","68,641.00"\n9,5\n', "select sum(x) from t", "1580"),
         ("x;y\n1,571;68.641,00\n9;5\n", "select sum(x) from t", "10.571"),
