@@ -6,7 +6,7 @@ import mcp_client
 import pytest
 from clients.sample import serve_sample
 from forks import Launcher
-from harness import MODULE, Local, VirtualTime, write_config, write_tree
+from harness import MODULE, Hold, Local, VirtualTime, jobs, wait_for, write_config, write_tree
 
 import filemanager_mcp as fm
 
@@ -57,7 +57,31 @@ def project(tmp_path):
 @pytest.fixture
 def virtual_time(monkeypatch):
     monkeypatch.setattr(fm, "time", VirtualTime())
-    return fm.time
+    yield fm.time
+    assert not fm.time.has_missed_a_job, "a query runs in real time: use `hold`"
+
+
+@pytest.fixture
+def hold(monkeypatch):
+    """hold(path, offset): a Hold. No job outlives the test."""
+    holds = []
+
+    def make(path, offset=0):
+        holds.append(Hold(path, offset))
+        monkeypatch.setattr(os, "read", holds[-1].read)
+        return holds[-1]
+
+    yield make
+    for one in holds:
+        one.release()
+    wait_for(lambda: not jobs())
+
+
+@pytest.fixture
+def patient_jobs(monkeypatch):
+    """However short search_timeout is, and however busy the machine, no load is given up."""
+    monkeypatch.setattr(fm, "JOB_TIMEOUTS", 1000)
+    monkeypatch.setattr(fm, "UNASKED_TIMEOUTS", 1000)
 
 
 @pytest.fixture

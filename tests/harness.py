@@ -1,5 +1,6 @@
 """What the tests share: file trees, an in-process client, and all of mcp_client.py."""
 
+import os
 import threading
 import time
 
@@ -30,6 +31,7 @@ __all__ = [
     "MODULE",
     "REPO",
     "Client",
+    "Hold",
     "Http",
     "Local",
     "Process",
@@ -38,12 +40,15 @@ __all__ = [
     "VirtualTime",
     "clean_env",
     "command",
+    "final",
+    "jobs",
     "records",
     "request",
     "run_cli",
     "run_command",
     "wait_for",
     "wait_idle",
+    "with_budget",
     "write_config",
     "write_tree",
 ]
@@ -79,11 +84,56 @@ def wait_idle(index):
     return wait_for(lambda: is_idle(index))
 
 
+def jobs():
+    """The threads that load tables and run statements."""
+    return [thread for thread in threading.enumerate() if thread.name == "job"]
+
+
+def final(client, **arguments):
+    """The result of a query that is sent again for as long as it is late."""
+    deadline = time.monotonic() + HANG_S
+    while True:
+        result = client.call("query", **arguments)
+        if "no answer yet" not in result.text and "statement was stopped" not in result.text:
+            return result
+        assert time.monotonic() < deadline, result.text
+
+
+def with_budget(client, total):
+    """SQLite's share stays as it is, since a process cannot raise it again."""
+    budget = fm.MemoryBudget(total)
+    budget.sqlite_share = client.caller.shared.budget.sqlite_share
+    client.caller.shared.budget = budget
+    return budget
+
+
+class Hold:
+    """Holds the first thread that reads a file at or past an offset, until it is released."""
+
+    def __init__(self, path, offset):
+        self.reached, self._released = threading.Event(), threading.Event()
+        self._file, self._offset, self._read = path.stat(), offset, os.read
+
+    def read(self, fd, length):
+        is_the_file = not self.reached.is_set() and os.path.samestat(os.fstat(fd), self._file)
+        if is_the_file and os.lseek(fd, 0, os.SEEK_CUR) >= self._offset:
+            self.reached.set()
+            self._released.wait(HANG_S)
+        return self._read(fd, length)
+
+    def wait(self):
+        assert self.reached.wait(HANG_S)
+
+    def release(self):
+        self._released.set()
+
+
 class VirtualTime:
     """Stands in for the module `time`. In the test's thread, time passes only as the test says."""
 
     def __init__(self):
         self.now = time.monotonic()
+        self.has_missed_a_job = False
         self._step = 0
         self._thread = threading.current_thread()
 
@@ -92,6 +142,7 @@ class VirtualTime:
 
     def monotonic(self):
         if threading.current_thread() is not self._thread:
+            self.has_missed_a_job |= threading.current_thread().name == "job"
             return time.monotonic()
         self.now += self._step
         return self.now

@@ -519,16 +519,14 @@ def test_a_small_tree_gets_no_index(project):
     assert twins.selections == [None, None] and twins.index.memory == 0
 
 
-def test_nothing_is_built_before_it_is_needed(pair):
+def test_nothing_is_built_before_the_first_tool_call(pair):
     twins = pair({})
-    twins.same("list_directory", depth=3)
-    twins.same("read_file", path="data/filler/00.txt")
+    twins.client.rpc("tools/list")
     assert wait_idle(twins.index) and twins.index.memory == 0
-    twins.same("find_files", pattern="07")
+    twins.same("read_file", path="data/filler/00.txt")
     assert wait_idle(twins.index)
-    assert twins.same("find_files", pattern="07") == ["data/filler/07.txt"] and twins.narrowed
-    assert twins.index.memory == len(FILLER) * fm.Catalog.BYTES_PER_FILE  # names, and no text
-    assert twins.settle().index.memory > len(FILLER) * fm.Catalog.BYTES_PER_FILE
+    assert twins.index.memory > len(FILLER) * fm.Catalog.BYTES_PER_FILE  # names, and text too
+    assert twins.holders("absent") == [] and twins.narrowed
 
 
 @pytest.mark.parametrize("indexing", [False, True], ids=["--no-index", "no memory"])

@@ -6,6 +6,7 @@ import threading
 import time
 
 import pytest
+from harness import final
 
 import filemanager_mcp as fm
 
@@ -154,20 +155,19 @@ def test_every_file_that_gave_no_rows_is_named_first(project):
     ],
     ids=["files", "xml", "csv", "sql", "log", "jsonl"],
 )
-def test_a_late_table_is_an_error_and_the_same_call_gets_further(
-    project, virtual_time, files, table
+def test_a_late_table_is_an_error_and_the_same_call_is_answered_later(
+    project, hold, patient_jobs, files, table
 ):
-    client, patient = project(files, search_timeout=10), project(files)
+    client = project(files, search_timeout=0.1)
     make_old(client.root)
-    tables = [{**ALL[0], **table}]
-    virtual_time.stretch(lambda: values(patient, "select count(id) from t", tables), seconds=20)
-    progress = []
-    while (result := client.call("query", tables=tables, sql="select count(id) from t")).is_error:
-        assert "The work is kept" in result.text
-        assert result.text not in progress
-        progress.append(result.text)
-    assert re.search(r"after \d+ of \d+ files? and \d+ rows", progress[0])
-    assert result.lines[1:] == ["6000"]
+    ask = {"tables": [{**ALL[0], **table}], "sql": "select count(id) from t"}
+    held = hold(client.root / max(files))
+    late = client.call("query", **ask)
+    assert late.is_error and "The load goes on" in late.text
+    held.wait()
+    assert re.search(r"after \d+ of \d+ files? and \d+ rows", client.call("query", **ask).text)
+    held.release()
+    assert final(client, **ask).lines[1:] == ["6000"]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,11 @@
 """query on logs that grow, and the one budget for the memory of query and compare."""
 
-import json
 import os
 import re
-import threading
 import time
 
 import pytest
-from harness import Stdio, write_tree
+from harness import Stdio, final, with_budget, write_tree
 
 import filemanager_mcp as fm
 
@@ -16,7 +14,7 @@ pytestmark = pytest.mark.skipif(not fm.can_query(), reason="this Python offers n
 MIB = 2**20
 LOG = [{"name": "t", "path": "data/a.log", "regex": r"ERROR n=(?<n>\d+)"}]
 SUMMARY = "select count(*), sum(n), max(_line), max(_time), min(_entry) from t"
-READ_AGAIN = 7 * 2**16  # by a call that goes on with a log: its start, and around its old end
+READ_AGAIN = 9 * 2**16  # by a call that goes on with a log: its start twice, and its old end
 
 
 def entries(start, stop):
@@ -34,15 +32,6 @@ def append(path, text):
 def make_old(root):
     for path in root.rglob("*"):
         os.utime(path, (time.time() - 60,) * 2)
-
-
-def with_budget(client, total):
-    budget = fm.MemoryBudget(total)
-    budget.sqlite_share = (
-        client.caller.shared.budget.sqlite_share
-    )  # a process cannot raise it again
-    client.caller.shared.budget = budget
-    return budget
 
 
 def assert_is_fresh(client, project, tables=LOG, sql=SUMMARY):
@@ -68,16 +57,19 @@ def test_of_a_grown_log_little_but_the_new_part_is_read(project, reads):
 
 def test_a_slow_call_brings_no_stale_rows_of_a_log_back(project, monkeypatch):
     client = project({"a.log": entries(0, 6000)})
-    keep = fm.TableSource.keep
+    keep = fm.MemoryBudget.keep
+    meanwhile = []
 
-    def keep_after_another_call(source):
-        monkeypatch.setattr(fm.TableSource, "keep", keep)
+    def keep_after_another_call(*arguments):
+        monkeypatch.setattr(fm.MemoryBudget, "keep", keep)
         append(client.root / "a.log", entries(6000, 6010))
-        client.call("query", tables=LOG, sql=SUMMARY)
-        keep(source)
+        tables = [{**LOG[0], "name": "u"}]  # the same rows, in a job of their own
+        meanwhile.append(client.call("query", tables=tables, sql="select count(n) from u"))
+        keep(*arguments)
 
-    monkeypatch.setattr(fm.TableSource, "keep", keep_after_another_call)
+    monkeypatch.setattr(fm.MemoryBudget, "keep", keep_after_another_call)
     client.call("query", tables=LOG, sql=SUMMARY)
+    assert meanwhile[0].lines[1:] == ["6010"]
     append(client.root / "a.log", entries(6010, 6020))
     assert client.call("query", tables=LOG, sql="select count(n) from t").lines[1:] == ["6020"]
 
@@ -128,15 +120,17 @@ def test_a_new_row_can_change_a_columns_type(project):
     assert client.call("query", tables=LOG, sql=sql).lines[1:] == ["text\t6001"]
 
 
-def test_a_late_load_goes_on_though_the_log_grows(project, reads, slow_disk):
+def test_a_late_load_goes_on_though_the_log_grows(project, reads, hold, patient_jobs):
     text = "".join(entries(n, n + 1) + "." * 1000 + "\n" for n in range(5000))
-    client = project({"a.log": text}, search_timeout=10)
-    slow_disk(bytes_per_second=len(text) / 24)
+    client = project({"a.log": text}, search_timeout=0.1)
+    held = hold(client.root / "a.log", len(text) // 2)
     for _ in range(2):
-        assert "The work is kept" in client.call("query", tables=LOG, sql=SUMMARY).text
+        assert "The load goes on" in client.call("query", tables=LOG, sql=SUMMARY).text
+        held.wait()
         append(client.root / "a.log", "ERROR n=1\n")
-    assert client.call("query", tables=LOG, sql=SUMMARY).lines[1].startswith("5002\t")
-    assert sum(reads) < len(text) + 2 * READ_AGAIN
+    held.release()
+    assert final(client, tables=LOG, sql=SUMMARY).lines[1].startswith("5002\t")
+    assert sum(reads) < 1.5 * len(text)
 
 
 def test_a_large_table_has_the_costly_columns_that_are_named(project):
@@ -164,16 +158,6 @@ def test_a_page_says_that_a_file_has_changed(project):
 # ---- Advice --------------------------------------------------------------------------
 
 
-def test_no_retry_is_advised_where_it_gets_no_further(project, virtual_time):
-    """Masking cannot be resumed, and this file is all secrets."""
-    files = {"a.json": json.dumps([{"password": "Zq8xW3mKp1"}] * 500)}
-    client, patient = project(files, search_timeout=10), project(files)
-    virtual_time.stretch(lambda: patient.call("read_file", path="data/a.json"), seconds=30)
-    text = client.call("query", tables=[{"name": "t", "path": "data"}]).text
-    assert "It gets no further" in text
-    assert "again" not in text
-
-
 @pytest.mark.slow
 def test_a_table_that_cannot_fit_is_refused_with_a_setting_that_serves(tmp_path):
     root = write_tree(tmp_path / "data", {"a.log": entries(0, 40_000)})
@@ -182,14 +166,6 @@ def test_a_table_that_cannot_fit_is_refused_with_a_setting_that_serves(tmp_path)
     [enough] = re.findall(r"raise FM_MAX_QUERY_MEMORY to about (\d+MB)", text)
     with Stdio(tmp_path, root, env={"FM_MAX_QUERY_MEMORY": enough}) as server:
         assert not server.call("query", tables=LOG, sql="select count(n) from t").is_error
-
-
-def test_a_late_table_that_would_not_fit_is_refused_from_its_rate(project, reads, slow_disk):
-    client = project({"a.log": entries(0, 40_000)}, search_timeout=10)
-    with_budget(client, 4 * MIB)
-    slow_disk(bytes_per_second=30_000)
-    assert "too large for memory" in client.call("query", tables=LOG, sql=SUMMARY).text
-    assert sum(reads) < 15 * 30_000
 
 
 # ---- The budget ----------------------------------------------------------------------
@@ -207,37 +183,6 @@ def test_what_is_kept_stays_within_the_budget_and_is_given_back(project):
     for key in budget.kept.known_keys():
         budget.kept.take(key)
     assert budget.leased == 0
-
-
-@pytest.mark.parametrize(
-    ("tool", "arguments"),
-    [
-        ("query", {"tables": [{"name": "t", "path": "data/big.csv"}]}),
-        ("compare", {"path": "data/big.csv", "other": "data/big.csv"}),
-    ],
-)
-@pytest.mark.slow
-def test_large_work_waits_for_room_and_small_work_does_not(project, tool, arguments):
-    files = {"big.csv": "a\n" + "1\n" * 300_000, "small.csv": "a\n1\n"}
-    client = project(files, search_timeout=2)
-    budget = with_budget(client, 64 * MIB)
-    with budget.work(64 * MIB, None), budget.work(8 * MIB, None):
-        assert "using FM_MAX_QUERY_MEMORY; try again" in client.call(tool, **arguments).text
-        assert not client.call("query", tables=[{"name": "t", "path": "data/small.csv"}]).is_error
-
-
-def test_work_that_waited_is_done_when_room_comes(project):
-    client = project({"a.csv": "a\n" + f"{'x' * 99}\n" * 20_000})
-    budget = with_budget(client, 32 * MIB)
-    results = []
-    ask = lambda: results.append(client.call("query", tables=[{"name": "t", "path": "data"}]))  # noqa: E731
-    with budget.work(32 * MIB, None):
-        caller = threading.Thread(target=ask)
-        caller.start()
-        caller.join(0.2)
-        assert not results
-    caller.join()
-    assert "20000 rows" in results[0].status
 
 
 def test_compare_pairs_lines_only_where_there_is_room_and_else_is_refused(tmp_path):

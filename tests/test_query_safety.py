@@ -5,6 +5,7 @@ import os
 import random
 import re
 import sys
+import threading
 
 import pytest
 from harness import KEY, Http, Local, Stdio, run_cli, write_config, write_tree
@@ -332,17 +333,18 @@ def test_the_usual_regexes_for_logs_are_run(project, regex):
 
 
 def calls_for_one_more_line(project, regex):
-    """In Python. The matcher that stands in for re makes several for each letter."""
+    """In Python, by the job. The matcher that stands in for re makes several for each letter."""
 
     def calls_for(count):
         client = project({"a.log": ACCESS_LINE * count})
-        events, before = [], sys.getprofile()
-        sys.setprofile(lambda _frame, event, _: events.append(event))
+        events = []
+        threading.setprofile(lambda _frame, event, _: events.append(event))
         try:
             result = ask(client, "select count(*) from t", regex=regex)
         finally:
-            sys.setprofile(before)
+            threading.setprofile(None)
         assert result.lines[1:] == [str(count)]
+        assert events, "Control: the profiler saw the job"
         return events.count("call")
 
     calls_for(1)  # what is compiled or imported once
