@@ -171,3 +171,6 @@ class Local(Client):
 
     def close(self):
         self.caller.shared.serve(())
+        kept = self.caller.shared.budget.kept
+        for key in kept.known_keys():  # SQLite's limit is one for all servers in this process
+            kept.take(key)
