@@ -13,6 +13,7 @@
 defaults:                       # for every project; a project may set any of these again
   max_file_size: 8 MiB          # a larger file is listed, but never read or searched
   max_log_size: 16 GiB          # the same for logs, unpacked; if left out, max_file_size holds
+  max_table_size: 2 GiB         # the same for a dump or a CSV, unpacked, in query
   # max_reply_bytes: 32000      # a longer answer comes in pages
   # search_timeout: 10          # seconds
 
