@@ -41,6 +41,7 @@ def search(server: Server, query: Query) -> Attempt:
 
 
 def first_search(root: Path, query: Query, module: Path = MODULE) -> Attempt:
+    """At once after the start, before there is an index."""
     with serving(root, module=module) as server:
         return Attempt(*server.timed(lambda: ask(server, query)))
 

@@ -30,7 +30,7 @@ class Build(NamedTuple):
 
 
 def start_build(server: Server) -> None:
-    """Any search starts the build. This one ends at once, and leaves it the CPU."""
+    """For a new server: this search starts the build before its own timer does, and ends soon."""
     server.call("search_text", query="e", limit=1)
 
 
@@ -110,9 +110,12 @@ def delays_during_search(server: Server) -> list[float]:
 
 
 def add_delays(table: Table, corpus: str, indexed: Server) -> None:
-    """The build has a server of its own, because the reads slow the build that they watch."""
+    """The build has a server of its own, because the reads slow the build that they watch.
+
+    A new server builds its index unasked, so only the one that has finished is idle.
+    """
+    idle_p99 = percentile(read_delays(indexed, lambda: True, PROBE_S / 2), 99)
     with serving(indexed.root) as fresh:
-        idle_p99 = percentile(read_delays(fresh, lambda: True, PROBE_S / 2), 99)
         start_build(fresh)
         building = read_delays(fresh, lambda: not BUILT.search(fresh.log), PROBE_S * 2)
     searching = delays_during_search(indexed)
