@@ -41,6 +41,7 @@ PARTS = {
     "typed": Needs(("datapack",)),
     "live_log": Needs(programs=("grep", "awk")),
     "memory": Needs(),
+    "jobs": Needs(("datapack",), programs=("rg",)),
     "logs": Needs(programs=("rg",)),
     "masking": Needs(),
     "replies": Needs(("reference", "datapack"), programs=("node",)),
