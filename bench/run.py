@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import machine
 from report import BenchError, progress
+from servers import MODULE
 
 RUNS = 5
 QUICK_RUNS = 3
@@ -39,6 +40,7 @@ PARTS = {
     "query": Needs(("datapack",), programs=("xmlstarlet",)),
     "loading": Needs(("datapack",)),
     "typed": Needs(("datapack",)),
+    "backups": Needs(),
     "live_log": Needs(programs=("grep", "awk")),
     "memory": Needs(),
     "jobs": Needs(("datapack",), programs=("rg",)),
@@ -77,6 +79,11 @@ def parse_options() -> argparse.Namespace:
     add("--runs", type=positive, help=f"runs behind each median (default: {RUNS})")
     add("--seed", type=int, default=1, help="for drawn queries and the soak (default: 1)")
     add("--seconds", type=positive, default=600, help="length of the soak (default: 600)")
+    add = parser.add_argument_group("backups").add_argument
+    add("--cache", type=existing, metavar="DIR", help="keeps the dumps and CSV files for a rerun")
+    add("--module", type=existing, default=MODULE, metavar="PATH", help="another copy to measure")
+    sizes = "of the small, large and repeated dumps (default: 20 300 1000)"
+    add("--sizes", type=positive, nargs=3, default=(20, 300, 1000), metavar="MB", help=sizes)
     options = parser.parse_intermixed_args()
     for name in set(options.parts).difference(PARTS):
         parser.error(f"unknown part {name}; choose from {', '.join(PARTS)}")

@@ -33,9 +33,11 @@ from mcp_client import (
     request,
     write_config,
 )
+from round_trip.databases import Database, MariaDB, PostgreSQL
 
 # What the parts take from the tests' client, they take through this module.
 __all__ = ["KEY", "MODULE", "RELEASE", "Client", "Json", "Result", "clean_env", "command"]
+__all__ += ["Database", "MariaDB", "PostgreSQL"]
 
 Value = TypeVar("Value")
 

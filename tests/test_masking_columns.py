@@ -130,11 +130,11 @@ def test_neither_the_pieces_nor_the_speed_change_what_is_masked(monkeypatch, syn
     for path, form in CASES.items():
         head, _, rows = as_written(form).partition("\n")
         text = f"{head}\n{rows * 30}" if syntax == "csv" else as_written(form) * 30
-        whole = "".join(fm.TABLE_MASKERS[syntax]([text]))
-        assert "".join(fm.TABLE_MASKERS[syntax](cut_anywhere(text, chance))) == whole, path
+        whole = "".join(fm.TABLE_MASKERS[syntax]([text], None))
+        assert "".join(fm.TABLE_MASKERS[syntax](cut_anywhere(text, chance), None)) == whole, path
         with monkeypatch.context() as patch:
             patch.setattr(fm, "MAX_CUT_CELLS", -1)  # no row is plain
-            assert "".join(fm.TABLE_MASKERS[syntax]([text])) == whole, path
+            assert "".join(fm.TABLE_MASKERS[syntax]([text], None)) == whole, path
 
 
 @pytest.mark.skipif(not fm.can_query(), reason="this Python offers no query")

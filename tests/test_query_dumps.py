@@ -28,12 +28,13 @@ REPLACE INTO other VALUES (4, '');
 
 def test_a_dump_gives_the_inserted_rows_of_one_table(ask):
     result = ask("a.sql", DUMP, "select id, key, note, _line from t", element="spawn")
-    assert result.lines[1:] == ["1\t-2.5\tit's 'a';\\n\t7", "2\t\tb\\\t8", "3\t\tNOW()\t8"]
+    assert result.lines[1:] == ["1\t-2.5\tit's 'a';\\n\t7", "2\t\tb\\\t8", "3\t0\tNOW()\t8"]
     assert ask("a.sql", DUMP, "select c1, c2 = '' from t", element="other").lines[1:] == ["4\t1"]
 
 
 def test_a_dump_of_several_tables_needs_element(ask):
-    assert "give one as element: spawn, other" in ask("a.sql", DUMP).status
+    result = ask("a.sql", DUMP)
+    assert result.is_error and "give one as element: spawn, other" in result.text
     assert "Nearest: spawn" in ask("a.sql", DUMP, element="spawns").text
 
 
@@ -54,7 +55,7 @@ def test_a_run_of_choices_ends_where_its_last_whole_choice_does():
 def test_a_dump_is_never_run(ask):
     result = ask("a.sql", "INSERT INTO a (n) VALUES (1); DELETE FROM a; DROP TABLE a;")
     assert records(result) == [{"n": "1"}]
-    assert "UPDATE and DELETE are not applied" in result.status
+    assert re.match(r"\[INCOMPLETE.*has DELETE, which is not applied.*has DROP", result.status)
 
 
 def test_a_backslash_is_plain_in_a_standard_dump(ask):
@@ -280,7 +281,7 @@ def test_a_value_is_read_however_it_is_spelled(ask, table, written, value):
 
 
 @pytest.mark.parametrize(
-    "written", ["NOW()", "1 + 2", "CAST(N'a' AS date)", "ARRAY[1,2]", "0xFFFE"]
+    "written", ["NOW()", "1 + 2", "CAST(NOW() AS date)", "ARRAY[1,2]", "0xFFFE"]
 )
 def test_any_other_expression_stays_as_written_with_a_note(ask, written):
     result = ask("a.sql", f"INSERT INTO t (a, b) VALUES ({written}, 1);")
@@ -288,8 +289,9 @@ def test_any_other_expression_stays_as_written_with_a_note(ask, written):
     assert re.search(r"stays? as .* written \(data/a.sql line 1\)", result.status)
 
 
-def test_a_table_that_is_dumped_twice_is_noted(ask):
-    assert "created again" in ask("a.sql", f"CREATE TABLE t (a); {ONE};" * 2).status
+def test_a_table_that_is_dumped_twice_is_a_gap(ask):
+    status = ask("a.sql", f"CREATE TABLE t (a); {ONE};" * 2).status
+    assert status.startswith("[INCOMPLETE") and "creates the table again" in status
 
 
 # ---- Packed files --------------------------------------------------------------------

@@ -186,9 +186,8 @@ def test_each_markdown_file_is_a_row_of_its_front_matter(project):
 )
 def test_a_file_that_cannot_be_parsed_is_named_with_its_line(ask, name, text, line, cause):
     result = ask(name, text, "select count(*) from t")
-    assert result.status.startswith(f"[INCOMPLETE, rows are missing: data/{name} line {line} ")
-    assert cause in result.status
-    assert result.lines[1:] == ["0"]
+    assert f"data/{name} line {line} " in result.text and cause in result.text
+    assert result.is_error and "none of its files can be read" in result.text
 
 
 # ---- CSV -----------------------------------------------------------------------------

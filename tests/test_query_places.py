@@ -144,7 +144,7 @@ def test_header_and_delimiter_overrule_the_guess(ask):
         text = f"a{delimiter}b,c\n1{delimiter}x,y\n"
         assert records(ask("a.txt", text, delimiter=given)) == [{"a": "1", "b_c": "x,y"}]
     assert "one character" in ask("a.csv", years, delimiter="||").text
-    assert "has no line 9" in ask("a.csv", years, header=9).status
+    assert "has no line 9" in ask("a.csv", years, header=9).text
 
 
 @pytest.mark.parametrize(

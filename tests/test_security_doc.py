@@ -12,7 +12,7 @@ from scripts import remove_guards
 
 PAGE = (REPO / "docs" / "security.md").read_text(encoding="utf-8")
 TESTS = re.findall(r"(?m)^def test_(\w+)", (REPO / "test_security.py").read_text(encoding="utf-8"))
-RULES = [f"S{number}" for number in range(1, 32)]
+RULES = [f"S{number}" for number in range(1, 33)]
 
 
 def quoted(text):
