@@ -11,7 +11,7 @@ from clients.key_proxy import key_proxy
 from clients.sample import LEGACY, MODERN, TOOL_CALLS
 from harness import KEY, clean_env, command
 
-NODE_PROJECT = Path(__file__).parent / "node"
+NODE_PROJECT = Path(__file__).parent.parent / "node"
 PROGRAMS = NODE_PROJECT / "node_modules/.bin"
 pytestmark = [
     pytest.mark.slow,
