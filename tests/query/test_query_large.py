@@ -206,6 +206,9 @@ SUM = "select sum(a) from t"
         ),
         ("mysql", "UPDATE LOW_PRIORITY IGNORE t SET a = 0"),
         ("mysql", "TRUNCATE t"),
+        ("mysql", "ALTER TABLE t DROP COLUMN id"),
+        ("mysql", "ALTER TABLE t CHANGE id n int"),
+        ("postgres", "ALTER TABLE t RENAME TO v"),
         ("mysql", "DROP TABLE v, t"),
         ("mysql", "CREATE OR REPLACE TABLE t (id int, a int)"),
         ("mysql", "REPLACE INTO t VALUES (2, 5)"),
@@ -330,12 +333,14 @@ def test_a_table_of_the_same_name_in_another_database_is_another_table(dump):
     one = ["DROP TABLE IF EXISTS <t>", "CREATE TABLE <t> (<a> int)", "INSERT INTO <t> VALUES (1)"]
     result = dump("mysql", "USE <new>", *one, "USE <old>", *one, sql=SUM, element="new.t")
     assert plain_rows(result) == ["1"]
+    result = dump("mysql", "USE new", *one, "USE old", "DELETE FROM new.t", sql=SUM)
+    assert_gap(result, 7)
 
 
-def test_a_partition_that_is_attached_after_its_rows_counts_or_is_a_gap(dump):
+def test_a_partition_that_is_attached_after_its_rows_is_a_gap(dump):
     creates, attaches = PARTITIONS["attached"][:3], PARTITIONS["attached"][3:]
     result = dump("postgres", *creates, "INSERT INTO p VALUES (1, 10)", *attaches, sql=SUM)
-    assert result.status.startswith("[INCOMPLETE") or result.lines[1:] == ["10"], result.text
+    assert result.is_error and "line 6 has an ALTER TABLE that is not applied" in result.text
 
 
 @pytest.mark.parametrize(
@@ -463,11 +468,11 @@ def test_a_cut_off_file_is_incomplete(project, large, name, lost):
 
 
 @pytest.mark.parametrize("name", ["a.sql.gz", "a.csv.gz"])
-def test_the_last_bytes_of_a_cut_off_file_are_not_taken_for_its_size(project, name):
+def test_the_size_that_a_cut_off_file_states_is_not_trusted(project, name):
     stored = gzip.compress(FILES[name.removesuffix(".gz")], compresslevel=0)[:9000]
     client = project({name: stored}, extensions=PACKED, max_file_size=10_000)
     assert query(client, name, SUM).status.startswith("[INCOMPLETE")
-    assert "nothing reads it" not in run_cli("--check", "--config", client.config_path).stdout
+    assert "unless it is cut off" in run_cli("--check", "--config", client.config_path).stdout
 
 
 def test_a_packed_tsv_is_read_only_where_its_kind_is_named(project):
@@ -565,8 +570,8 @@ def test_a_column_that_was_not_kept_is_read_when_it_is_named(project, large, nam
 @pytest.mark.parametrize(
     ("header", "sql"),
     [
-        ("id,a,a", "select sum(a), sum(a_2) from t"),
-        ("id,a,A", "select sum(a_3) from t"),
+        ("id,a,a", "select sum(a), sum(a_3) from t"),
+        ("id,a,A", "select sum(a_2) from t"),
         ("id,,b", "select sum(c2) from t"),
         ("id,a b,a-b", "select sum(a_b_2) from t"),
         ("id,_line,_path", "select sum(_line), sum(_line_2) from t"),
