@@ -19,6 +19,7 @@ import filemanager_mcp as fm
 SOURCE = MODULE.read_text(encoding="utf-8")
 BANNER = re.compile(r"(?m)^# =+\n# (\d+)\. (.+)\n(?:# .+\n)+?# =+\n")
 BANNERS = [*BANNER.finditer(SOURCE)]
+CORE = ("Gate", "Documents")
 CORE_HELPERS = {"Secrets", "Cells", "Patterns", "Plumbing"}  # later, but the core may call them
 ADMIN_SECTIONS = {"Runtime", "Config", "Command line"}  # no handler can name what is in them
 HANDLER_SECTIONS = {"Compare", "Blog", "Browsing", "Reading", "Tools"}
@@ -225,7 +226,9 @@ def imports(statement):
 
 
 def may_use(user, home):
-    return home.number <= user.number or (user.section == "Core" and home.section in CORE_HELPERS)
+    return home.number <= user.number or (
+        user.section in CORE and home.section in {*CORE, *CORE_HELPERS}
+    )
 
 
 def uses_of_later_sections(module):
@@ -322,8 +325,8 @@ def attributes_by_name(module):
 
 
 def uses_of_private_parts(module):
-    core = {statement.name for statement in module if statement.section == "Core"}
-    rest = outside(module, "Core")
+    core = {statement.name for statement in module if statement.section in CORE}
+    rest = outside(module, *CORE)
     found = [use for use in uses(rest, r"_\w+") if use[1] in core]
     found += [*private_attributes(rest), *attributes_by_name(rest)]
     found += but_for(READS_RE_INSIDE, uses(rest, LOOKS_INSIDE))
@@ -336,7 +339,7 @@ def uses_of_private_parts(module):
 
 
 def ways_to_the_disk(module):
-    rest = outside(module, "Core")
+    rest = outside(module, *CORE)
     found = but_for(OTHER_OPENERS, uses(rest, OPENS))
     found += uses(outside(rest, "Backstops", *ADMIN_SECTIONS), LOOKS_AT_PATHS)
     return worded(found)
@@ -347,13 +350,13 @@ def facts_of_the_process(module):
 
 
 def observers_of_handlers(module):
-    return worded(uses(outside(module, "Core", "Index", "Command line"), "Observer|Watcher"))
+    return worded(uses(outside(module, *CORE, "Index", "Command line"), "Observer|Watcher"))
 
 
 def reaches_for_other_calls(module):
     """Neither holds a path or a handle, as tests below show. Nor has a handler any use for them."""
     found = uses(outside(module, "Plumbing"), "LAST_LOGGED")
-    return worded(found + uses(outside(module, "Pager"), r".*\.running"))
+    return worded(found + uses(outside(module, "Calls"), r".*\.running"))
 
 
 def memory_between_calls(module):
@@ -365,7 +368,7 @@ def memory_between_calls(module):
         if EMPTY_CONTAINER.fullmatch(ast.unparse(getattr(statement.node, "value", statement.node))):
             found.append((statement, "a container that outlives the call"))
     found = but_for(COUNTS_LINES, found)
-    return worded(found + uses(outside(module, "Pager", "Loading", "Query"), r".*\.kept"))
+    return worded(found + uses(outside(module, "Calls", "Loading", "Jobs", "Query"), r".*\.kept"))
 
 
 def patterns_of_clients(module):
@@ -383,13 +386,13 @@ def patterns_of_clients(module):
 def forged_handles(module):
     found = []
     for kind, sections in MAKERS.items():
-        found += uses(outside(module, "Core", *sections), rf"{kind}(\(\)|\.\w+)")
+        found += uses(outside(module, *CORE, *sections), rf"{kind}(\(\)|\.\w+)")
     return worded(found)
 
 
 def reads_of_a_project(module):
     """mypy --strict makes whatever is handed a Project say so, and the core hands none out."""
-    rest = outside(module, "Core", *ADMIN_SECTIONS)
+    rest = outside(module, *CORE, *ADMIN_SECTIONS)
     carriers = [statement for statement in rest if statement.name in PROJECT_CARRIERS]
     found = but_for(PROJECT_CARRIERS, uses(rest, PROJECT_TYPES))
     found += uses(rest, PROJECT_FIELDS)
@@ -512,8 +515,8 @@ PLANTED = [
     (memory_between_calls, "Reading", "TEXTS_BY_STAMP = LruCache(64)"),
     (memory_between_calls, "Reading", "TEXTS_BY_STAMP: dict[int, str] = {}"),
     (memory_between_calls, "Reading", "@functools.cache\ndef planted(stamp):\n    return stamp"),
-    (uses_of_later_sections, "Core", "class Planted:\n    def f(self): return lambda: TOOLS"),
-    (uses_of_later_sections, "Core", "def planted():\n    return confine([], False)"),
+    (uses_of_later_sections, "Gate", "class Planted:\n    def f(self): return lambda: TOOLS"),
+    (uses_of_later_sections, "Gate", "def planted():\n    return confine([], False)"),
     (uses_of_later_sections, "Secrets", "def planted(text):\n    return one_line(text)"),
     (names_defined_twice, "Query", "def one_line(text):\n    return text"),
     (extra_public_names, "Tools", "__all__ += ['TOOLS']"),
@@ -529,10 +532,10 @@ PLANTED = [
     (ways_to_run_code, "Query", "def planted(db):\n    db.enable_load_extension(True)"),
     (ways_to_connect, "Transports", "def planted(to):\n    socket.socket().connect(to)"),
     (ways_to_connect, "Query", "def planted(path):\n    return sqlite3.connect(path)"),
-    (ways_to_write, "Core", "def planted(path):\n    return open(path, 'w')"),
-    (ways_to_write, "Core", "def planted(path, how):\n    return open(path, mode=how)"),
-    (ways_to_write, "Core", "def planted(path):\n    return os.open(path, os.O_RDWR)"),
-    (ways_to_write, "Core", "planted = open_flags('O_CREAT')"),
+    (ways_to_write, "Gate", "def planted(path):\n    return open(path, 'w')"),
+    (ways_to_write, "Gate", "def planted(path, how):\n    return open(path, mode=how)"),
+    (ways_to_write, "Gate", "def planted(path):\n    return os.open(path, os.O_RDWR)"),
+    (ways_to_write, "Gate", "planted = open_flags('O_CREAT')"),
     (ways_to_write, "Runtime", "def planted(path):\n    os.unlink(path)"),
     (ways_to_the_disk, "Command line", "def planted(root):\n    return os.scandir(root.path)"),
     (uses_of_private_parts, "Command line", "def planted(files):\n    return files._trail"),
@@ -598,7 +601,7 @@ def test_what_calls_share_holds_no_path_and_no_handle(project):
 
 
 def test_an_annotation_may_name_a_later_section(module):
-    planted = with_planted(module, "Core", "def planted(tools: TOOLS) -> TOOLS:\n    pass")
+    planted = with_planted(module, "Gate", "def planted(tools: TOOLS) -> TOOLS:\n    pass")
     assert uses_of_later_sections(planted) == []
 
 
@@ -613,4 +616,38 @@ def test_the_docstring_lists_the_sections_in_order():
     listed = re.findall(r"(?m)^ +(\d+) (\w+(?: \w+)?)  .+\?$", fm.__doc__)
     assert listed == BANNER.findall(SOURCE)
     assert [int(number) for number, _ in listed] == list(range(1, len(listed) + 1))
-    assert listed[0] == ("1", "Core")
+    assert listed[0] == ("1", "Gate")
+
+
+# ---- The reading list ----------------------------------------------------------------
+
+READING_LIST = re.findall(r"(?m)^    (\w[\w ]+?)  +([\d,]+)   (.+)$", fm.__doc__)
+
+
+def to_read(module, entry):
+    """The statements that a line of the reading list names, and how many lines they take."""
+    sections, _, names = entry.rstrip(")").partition("(")
+    sections, names = re.findall(r"\w+", sections), re.findall(r"\w+", names)
+    ends = [*(banner.start() for banner in BANNERS[1:]), len(SOURCE)]
+    sizes = {b[2]: SOURCE.count("\n", b.start(), end) for b, end in zip(BANNERS, ends)}
+    single = [statement for statement in module if statement.name in names]
+    assert len(single) == len(names), entry
+    size = sum(sizes[section] for section in sections)
+    size += sum(one.node.end_lineno - one.node.lineno + 1 for one in single)
+    return [*single, *(one for one in module if one.section in sections)], size
+
+
+def test_the_reading_list_has_all_that_the_security_page_names(module):
+    page = (MODULE.parent / "docs" / "security.md").read_text(encoding="utf-8")
+    cells = re.findall(r"(?m)^\| S\d+ \|.*\|(.+)\|$", page)
+    named = set(re.findall(r"`(\w+)", " ".join(cells)))
+    listed = {one.name for *_, entry in READING_LIST for one in to_read(module, entry)[0]}
+    assert len(named) > 40 and named - listed == set()
+    assert "search_text" not in listed, "Control"
+
+
+def test_the_reading_list_gives_true_sizes(module):
+    sizes = {question: to_read(module, entry)[1] for question, _, entry in READING_LIST}
+    stated = {question: int(size.replace(",", "")) for question, size, _ in READING_LIST}
+    assert sizes == pytest.approx(stated, rel=0.1, abs=30)
+    assert sizes["which files a key gets"] <= 1500
