@@ -553,13 +553,13 @@ def fuzz_cursors(box: Sandbox, text: str) -> None:
     def cursor_for(tool: str) -> str:
         if not found:
             return f"0000:{text}"
-        numbers = [0] * 7 + [int(number) for number in found[1].split(":")[:-1]]
+        numbers = [int(number) for number in found[1].split(":")[:-1]]
+        log = fm.LogCheckpoint(*numbers[3:7])
+        # The first numbers go to fields that most tools read, and a few to the others too.
+        names = ("line", "item", "column", "shown", "last_hit", "uncounted", "page")
         parts = tuple(found[2].split("/")) if found[2] else ()
         with fm.Call(box.caller, box.caller.profile("p"), tool) as call:
-            longest = fm.HitCursor(
-                fm.LogCheckpoint(*numbers[-7:-3]), numbers[-3], numbers[-2], numbers[-1]
-            )
-            return call.write_cursor(longest._replace(parts=parts))
+            return call.write_cursor(fm.Cursor(parts, **dict(zip(names, numbers)), log=log))
 
     for tool, arguments in PAGED_CALLS:
         box.call(tool, cursor=cursor_for(tool), **arguments)

@@ -228,7 +228,8 @@ def test_no_cursor_gets_round_masking(project, name, masks):
     shown = []
     for block in range(8):
         for line, column in ((1, 1), (2, 5), (1, 2)):
-            forged = fm.LogCursor(fm.LogCheckpoint(0, block), line, column, 1, (name,))
+            log = fm.LogCheckpoint(chunk_number=block)
+            forged = fm.Cursor((name,), line=line, column=column, uncounted=1, log=log)
             reply = read(client, name, cursor=call.write_cursor(forged))
             assert "Internal error" not in reply.text
             shown.append(reply.text)

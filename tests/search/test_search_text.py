@@ -223,7 +223,7 @@ def test_a_cursor_outlives_the_end_of_its_file(project):
     client = project({"a.txt": "hit\n"})
     call = fm.Call(client.caller, client.caller.profile("p"), "search_text")
     cursor = call.write_cursor(
-        fm.HitCursor(line=901, shown=800, last_hit=900, parts=("data", "a.txt"))
+        fm.Cursor(line=901, shown=800, last_hit=900, parts=("data", "a.txt"))
     )
     assert "no match" in client.call("search_text", query="hit", context=2, cursor=cursor).status
 
