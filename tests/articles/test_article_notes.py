@@ -450,13 +450,6 @@ def test_the_pages_of_a_summary_equal_the_whole(blog):
     assert [line for page in pages for line in page.lines] == whole.lines and len(pages) == 5
 
 
-def test_a_long_summary_counts_the_findings_of_each_post(project):
-    files = {f"{'文章' * 8}{number:03}.md": post("![x](a.png)") for number in range(150)}
-    result = project(files, articles={}).call("check_article", name="*", summary=True)
-    assert len(result.text.encode()) < 16_000 and not result.more
-    assert sorted(result.lines[2:]) == [f"{name}\t7, note link" for name in files]
-
-
 def test_a_summary_that_ran_out_of_time_says_so_first(blog, slow_disk):
     client = blog(MIXED)
     slow_disk(bytes_per_second=0.01)

@@ -281,7 +281,7 @@ def test_claude_desktop_gets_stdio_even_unasked(admin):
 
 
 def test_vscode_asks_for_no_input_since_such_servers_are_not_forwarded(admin):
-    assert [*json.loads(admin("--print-config", "VS Code").stdout)] == ["servers"]
+    assert [*json.loads(admin("--print-config", "vscode").stdout)] == ["servers"]
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ def test_a_chunked_body_is_decoded_and_the_connection_goes_on(server, size):
         {"Content-Type": "Application/JSON; charset=utf-8"},
         {"Accept": "application/json, text/event-stream"},
         {"Accept": "*/*"},
+        {"Accept": "text/event-stream"},
         {"Host": "localhost:1"},
     ],
 )
@@ -82,7 +83,7 @@ def test_usual_spellings_of_headers_are_taken(server, headers):
 def test_faults_of_a_request_are_reported_in_a_fixed_order(server):
     call = {"method": "PUT", "path": "/other"}
     headers = {"Origin": "null", "Host": "other.example", "Authorization": None}
-    headers.update({"Content-Type": "text/plain", "Accept": "text/event-stream"})
+    headers["Content-Type"] = "text/plain"
     for status, text, faults, name in [
         (403, "FM_ALLOWED_ORIGINS", headers, "Origin"),
         (403, "FM_ALLOWED_HOSTS", headers, "Host"),
@@ -90,7 +91,6 @@ def test_faults_of_a_request_are_reported_in_a_fixed_order(server):
         (401, "X-API-Key", headers, "Authorization"),
         (405, "POST", call, "method"),
         (415, "Content-Type", headers, "Content-Type"),
-        (406, "Accept", headers, "Accept"),
     ]:
         came, _, body = server.send(PING, headers, **call)
         assert (came, text in body.decode()) == (status, True)

@@ -48,19 +48,6 @@ def test_an_unknown_transfer_coding(server, coding, status):
     assert status_of(server, "POST /mcp HTTP/1.1", f"Transfer-Encoding: {coding}") == status
 
 
-@pytest.mark.parametrize(
-    ("accept", "status"),
-    [
-        ("application/json;q=0", 406),
-        ("application/json; q=0.000, */*", 406),
-        ("application/json;q=0.1", 200),
-        ("*/*;q=0, application/json", 200),
-    ],
-)
-def test_a_quality_of_zero_rules_a_type_out(server, accept, status):
-    assert server.send(PING, {"Accept": accept})[0] == status
-
-
 def test_a_reply_has_a_date_and_a_wrong_key_is_called_invalid(server):
     wrong, none = (server.send(PING, {"Authorization": key})[1] for key in ("Bearer x", None))
     assert wrong["WWW-Authenticate"].endswith('error="invalid_token"')
