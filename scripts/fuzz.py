@@ -503,7 +503,7 @@ def read_requests(data: bytes, piece_length: int) -> list[object]:
             with contextlib.suppress(fm.HttpError):
                 fm.check_origin(head, settings)
                 fm.check_host(head, settings, "127.0.0.1")
-                fm.check_media_types(head)
+                fm.check_media_type(head)
             found += [head, reader.body(reader.body_length(head))]
     except fm.HttpError as error:
         fm.http_response(error.status, fm.error_body(error), error.headers)
