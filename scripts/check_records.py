@@ -1,16 +1,21 @@
-"""Compare the records behind block_at with what expat and ast find, and print the shares.
+"""Compare the records behind block_at with what real parsers find, and print the shares.
 
     python scripts/check_records.py DIR...
 
 In XML files, each child of the root element must span the lines from its start tag to its
 end tag. In Python files, each function and class must span the lines that ast gives it.
-A file that the parser rejects is left out, and counted.
+In TypeScript, Rust and Kotlin, each declaration of several lines must span the lines that
+tree-sitter gives it, with its decorators. A file that the parser rejects is left out, and counted.
+
+    pip install tree-sitter tree-sitter-typescript tree-sitter-rust tree-sitter-kotlin
 """
 
 from __future__ import annotations
 
 import argparse
 import ast
+import functools
+import importlib
 import io
 import math
 import sys
@@ -20,6 +25,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from xml.parsers import expat
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -59,11 +65,73 @@ def python_spans(text: str) -> list[Span]:
     return [(n.lineno, n.end_lineno or n.lineno) for n in ast.walk(tree) if isinstance(n, kinds)]
 
 
+@dataclass(frozen=True)
+class Grammar:
+    package: str
+    function: str  # of the package, which gives the language
+    declarations: str  # kinds of node, with blanks between them
+
+    def spans(self, text: str) -> list[Span]:
+        """The line range of each declaration of several lines, from its first decorator."""
+        root = parser_for(self).parse(text.encode()).root_node
+        if root.has_error:
+            raise SyntaxError
+        kinds = self.declarations.split()
+        spans = [span_of(node) for node in descendants(root) if node.type in kinds]
+        return [(first, last) for first, last in spans if last > first]
+
+
+TYPESCRIPT_DECLARATIONS = """
+    function_declaration generator_function_declaration function_signature method_definition
+    class_declaration abstract_class_declaration interface_declaration type_alias_declaration
+    enum_declaration public_field_definition lexical_declaration"""
+RUST_DECLARATIONS = """
+    function_item function_signature_item struct_item enum_item union_item trait_item impl_item
+    mod_item type_item const_item static_item macro_definition"""
+KOTLIN_DECLARATIONS = """
+    function_declaration class_declaration object_declaration companion_object type_alias
+    secondary_constructor property_declaration"""
+TYPESCRIPT = Grammar("tree_sitter_typescript", "language_typescript", TYPESCRIPT_DECLARATIONS)
+TSX = Grammar("tree_sitter_typescript", "language_tsx", TYPESCRIPT_DECLARATIONS)
+RUST = Grammar("tree_sitter_rust", "language", RUST_DECLARATIONS)
+KOTLIN = Grammar("tree_sitter_kotlin", "language", KOTLIN_DECLARATIONS)
+
+
+@functools.cache
+def parser_for(grammar: Grammar) -> Any:
+    try:
+        tree_sitter = importlib.import_module("tree_sitter")
+        language = getattr(importlib.import_module(grammar.package), grammar.function)()
+    except ImportError:
+        sys.exit(f"needs: pip install tree-sitter {grammar.package.replace('_', '-')}")
+    return tree_sitter.Parser(tree_sitter.Language(language))
+
+
+def descendants(root: Any) -> Iterator[Any]:
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        waiting.extend(reversed(node.named_children))
+
+
+def span_of(node: Any) -> Span:
+    """Some grammars put a decorator before its declaration, and not inside it."""
+    first = node
+    before = node.prev_named_sibling
+    while before and (before.is_extra or before.type in ("attribute_item", "decorator")):
+        if not before.is_extra:  # as a comment is
+            first = before
+        before = before.prev_named_sibling
+    return first.start_point[0] + 1, node.end_point[0] + 1
+
+
 @dataclass
 class Tally:
     name: str
     spans_of: Callable[[str], list[Span]]
     least_percent: float
+    with_decorators: bool = False
     files: int = 0
     rejected: int = 0
     records: int = 0
@@ -80,7 +148,7 @@ class Tally:
         self.records += len(spans)
         records = fm.records_of(fm.kind_of(path.name), text, fm.Clock(math.inf))
         for first, last in spans:
-            record = records.at(first)
+            record = records.with_decorators(first) if self.with_decorators else records.at(first)
             found = (record.start, record.end) if record else (first, first)
             if found != (first, last):
                 place = f"{path}:{first}-{last}, block_at gives {found[0]}-{found[1]}"
@@ -121,7 +189,14 @@ def main() -> int:
     parser.add_argument("--examples", type=int, default=5, help="places shown for each kind")
     parser.add_argument("--skip", action="append", default=[], help="a folder name to leave out")
     options = parser.parse_args()
-    tallies = {".xml": Tally("XML", xml_spans, 100), ".py": Tally("Python", python_spans, 99)}
+    tallies = {
+        ".xml": Tally("XML", xml_spans, 100),
+        ".py": Tally("Python", python_spans, 99),
+        ".ts": Tally("TypeScript", TYPESCRIPT.spans, 99, with_decorators=True),
+        ".tsx": Tally("TSX", TSX.spans, 99, with_decorators=True),
+        ".rs": Tally("Rust", RUST.spans, 99, with_decorators=True),
+        ".kt": Tally("Kotlin", KOTLIN.spans, 99, with_decorators=True),
+    }
     for folder in options.folders:
         for path in sorted(folder.rglob("*")):
             is_skipped = not set(options.skip).isdisjoint(path.relative_to(folder).parts)
@@ -129,7 +204,7 @@ def main() -> int:
                 tallies[path.suffix].check(path)
     checked = [tally for tally in tallies.values() if tally.records]
     if not checked:
-        parser.error("found no XML record and no Python function or class")
+        parser.error("found no XML record and no declaration")
     for tally in checked:
         print(*tally.report(options.examples), sep="\n")
     return int(any(tally.percent < tally.least_percent for tally in checked))

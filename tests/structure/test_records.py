@@ -469,7 +469,8 @@ def run_check(folder):
 
 
 def test_records_agree_with_expat_and_ast(tmp_path):
-    files = {name: MARK.sub("", sample) for name, sample in SAMPLES.items()}
+    names = [name for name in SAMPLES if name.endswith((".xml", ".py"))]
+    files = {name: MARK.sub("", SAMPLES[name]) for name in names}
     done = run_check(write_tree(tmp_path, {**files, "module.py": MODULE.read_bytes()}))
     assert done.returncode == 0 and done.stdout.count("(100.000%)") == 2, done.stdout
 
