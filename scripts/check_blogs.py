@@ -93,10 +93,11 @@ def scanned_blocks(text: str, start: int = 0, is_mdx: bool = False) -> Facts:
     clock = fm.Clock(math.inf)
     markdown = fm.Markdown(text, start, clock, is_mdx)
     blocks = markdown.blocks
+    links = [link for link in fm.links_in(markdown, clock) if not link.form]  # Markdown's own
     return {
         "fences": [(block.line, block.closed) for block in blocks if block.kind == "fence"],
         "tables": [block.line for block in blocks if block.kind == "table"],
-        "links": Counter(link.target for link in fm.links_in(markdown, clock)),
+        "links": Counter(link.target for link in links),
     }
 
 

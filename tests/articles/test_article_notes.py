@@ -68,9 +68,7 @@ def test_draft(notes, key, marked, unmarked):
 
 
 def test_a_post_in_the_drafts_folder(notes):
-    assert notes(post(), name="_drafts/a.md") == [
-        "note draft: the post is not published, as it is in _drafts"
-    ]
+    assert notes(post(), name="_drafts/a.md") == ["note draft: the post is in _drafts"]
     assert notes(post(), name="_posts/drafts.md") == []
 
 
@@ -263,7 +261,7 @@ NO_LINKS = [
     *["<script>\nf('<img src=\"a.png\">')\n</script>", "<div>\n[x](a.png)\n</div>"],
     *['<img data-src="a.png" alt="src=a.png">', "<img src={cover} />", "[unused]: a.png"],
     *["x[^1]\n\n[^1]: a.png", "$f[i](x)$", "$$\nf[i](x)\n$$"],
-    *['[x]({{< ref "b.md" >}})', "![x]({{site.url}}/a.png)", "[x]({% post_url b %})"],
+    *['[x]({{< ref "b.md" >}})', "![x]({{site.url}}/a.png)", "[x]({% link b.md %})"],
     *["{% codeblock %}\n\nf[i](x)\n\n{% endcodeblock %}", '<img src="<%= url %>">'],
     *["{{< highlight c >}}\nf[i](x)\n{{< /highlight >}}"],
 ]
@@ -478,7 +476,7 @@ def test_json_front_matter(project):
         "a.md: 1 Han characters",
         "- tag_count: tag count is 2; want 3 to 4 (line 3)",
         "- required: summary is missing or empty; want a value (line 8)",
-        "note draft: the post is not published, as draft is true (line 9)",
+        "note draft: the front matter has draft: true (line 9)",
     ]
 
 
@@ -512,14 +510,25 @@ def test_mdx_has_markdown_inside_its_tags(blog):
 # ---- What the shell passes over ------------------------------------------------------
 
 
-def test_the_shell_names_the_posts_that_it_passed_over(tmp_path):
+def test_a_post_on_the_deny_list_never_passes_unread(tmp_path):
     names = ["a.md", "wechat-access-token.md", "api-key/index.md", "a.txt", ".git/a.md"]
     write_tree(tmp_path / "posts", dict.fromkeys(names, post(slug="s")))
     done = run_cli("--check-articles", "posts", cwd=tmp_path)
-    passed_over = re.findall(r"passed over (.+?): .*deny list", done.stderr)
-    assert passed_over == ["posts/api-key", "posts/wechat-access-token.md"]
-    assert done.stderr.count("passed over") == 2 and "1 checked" in done.stdout
-    assert "passed over" not in run_cli("--check-articles", "posts/a.md", cwd=tmp_path).stderr
+    unread = re.findall(r"(?m)^(\S+):.*\n- file: not read, .*deny list", done.stdout)
+    assert sorted(unread) == ["posts/api-key", "posts/wechat-access-token.md"]
+    assert "3 checked" in done.stdout
+    assert "not read" not in run_cli("--check-articles", "posts/a.md", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("flags", [(), ("--summary",)])
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [("openai-api-key.md", 1), ("git-credentials.md", 1), (".draft.md", 0), ("old/api-key.md", 0)],
+)
+def test_only_a_post_that_was_not_hidden_on_purpose_fails(blog, flags, name, status):
+    client = blog({"a.md": post(), name: post()}, exclude=["old"])
+    done = run_cli("--check-articles", *flags, cwd=client.config_path.parent)
+    assert done.returncode == status and (name in done.stdout) == bool(status)
 
 
 def test_the_shell_names_a_post_of_a_type_that_the_project_lacks(blog):
@@ -607,15 +616,15 @@ def test_a_path_on_the_writers_disk_gets_a_note(notes, link):
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({"date": "2999-01-02"}, "held back until 2999-01-02"),
-        ({"date": "Jan 2, 2999"}, "held back until Jan 2, 2999"),
-        ({"date": "2020-01-02", "publishDate": "2999/1/2 8:00"}, "held back until 2999/1/2"),
-        ({"expiryDate": "2020-01-02T10:00:00+08:00"}, "expired on 2020-01-02"),
+        ({"date": "2999-01-02"}, "its date, 2999-01-02, is in the future"),
+        ({"date": "Jan 2, 2999"}, "Jan 2, 2999, is in the future"),
+        ({"date": "2020-01-02", "publishDate": "2999/1/2 8:00"}, "2999/1/2 8:00, is in"),
+        ({"expiryDate": "2020-01-02T10:00:00+08:00"}, "its expiry date, 2020-01-02"),
         ({"date": "2999-01-02", "publishDate": "2020-01-02"}, None),
         ({"date": "2020-01-02", "expiryDate": "2999-01-02"}, None),
     ],
 )
-def test_a_post_that_its_engine_holds_back(notes, keys, expected):
+def test_a_date_in_the_future_or_a_past_expiry(notes, keys, expected):
     found = notes(post(**keys))
     assert len(found) == bool(expected)
     assert all(line.startswith("note draft:") and expected in line for line in found)
@@ -666,3 +675,141 @@ def test_one_blogs_search_for_slugs_does_not_hold_up_anothers(blog, monkeypatch)
     may_go_on.set()
     caller.join()
     assert was_released == [True]
+
+
+# ---- As editors and engines write it -------------------------------------------------
+
+
+@pytest.mark.parametrize(
+    ("target", "fault"),
+    [
+        ("/Users/me/Library/Application Support/typora-user-images/1.png", "is on the writer's"),
+        (r"C:\Users\Li Lei\AppData\Roaming\Typora\image-1.png", "is on the writer's"),
+        ("~/My Pictures/a.jpeg", "is on the writer's"),
+        ("我的 文章.assets/a.png", "has a blank"),
+        ("./img/Screen Shot 2025-03-08 at 20.46.25.png", "has a blank"),
+    ],
+)
+def test_a_pasted_path_with_a_blank(notes, target, fault):
+    [note] = notes(post(f"![a]({target})"), {"我的 文章.assets/a.png": ""})
+    assert note.startswith(f"note link: {target} {fault}") and note.endswith("(line 3)")
+
+
+@pytest.mark.parametrize(
+    "markup", ['![a](b.png "a b.png")', "![a]( b.png )", "![a]({{ site.url }}/a.png)", "f](a b.c1)"]
+)
+def test_a_blank_that_breaks_nothing(notes, markup):
+    assert notes(post(markup), {"b.png": ""}) == []
+
+
+NOT_JUDGED = "links not judged, as they lead to what the project does not list: 1"
+
+
+@pytest.mark.parametrize(
+    ("markup", "target"),
+    [
+        ("![[b.png]]", "files/b.png"),
+        ("![[Pasted image 1.png|300]]", "files/Pasted image 1.png"),
+        ("[[b]]", "notes/b.md"),
+        ("[[notes/我的 笔记#标题|别名]]", "notes/我的 笔记.md"),
+        ("|a|\n|-|\n|[[b\\|c]]|", "b.md"),
+    ],
+)
+def test_obsidians_link_is_found_by_name_or_counted(notes, markup, target):
+    assert notes(post(markup)) == [NOT_JUDGED]
+    assert notes(post(markup), {target: ""}) == []
+
+
+@pytest.mark.parametrize(
+    ("markup", "name", "target"),
+    [
+        ("{% asset_img b.png %}", "b.png", "a/b.png"),
+        ("{%asset_img b.png%}", "b.png", "a/b.png"),
+        ("{% asset_img b.png 一张 图 %}", "b.png", "a/b.png"),
+        ('{% asset_img "b c.png" "title" %}', "b c.png", "a/b c.png"),
+        ("{% asset_img wide b.png %}", "b.png", "a/b.png"),
+        ("{% asset_link b.png %}", "b.png", "a/b.png"),
+        ("{% post_link b 标题 %}", "b", "b.md"),
+        ("[x]({% post_url 2024-01-02-b %})", "2024-01-02-b", "2024-01-02-b.md"),
+        ("[x]({%- post_url /go/2024-01-02-b -%})", "/go/2024-01-02-b", "go/2024-01-02-b.md"),
+    ],
+)
+def test_a_tag_of_hexo_or_jekyll(notes, markup, name, target):
+    [note] = notes(post(markup))
+    assert note.startswith(f"note link: {name} does not exist")
+    assert notes(post(markup), {target: ""}) == []
+
+
+@pytest.mark.parametrize(
+    "markup",
+    ["`[[b]]`", "```\n{% asset_img b.png %}\n```", "[[1, 2]]", "if [[ -f a ]]", "[[1]](#note)"],
+)
+def test_what_only_looks_like_such_a_link(notes, markup):
+    assert notes(post(markup)) == []
+
+
+@pytest.mark.parametrize("markup", ["[[b]]", "{% post_link b %}"])
+def test_a_link_by_name_tells_nothing_about_a_hidden_post(notes, markup):
+    without = notes(post(markup), exclude=["private"])
+    assert without and notes(post(markup), {"private/b.md": ""}, exclude=["private"]) == without
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "start"),
+    [
+        ("2024-01-02-a.md", {}, "All checks passed."),
+        ("go/2024-1-2-a.md", {"date": ""}, "All checks passed."),
+        ("2024-02-30-a.md", {}, "note date: 2024-02-30 is no real date"),
+        ("2999-01-02-a.md", {}, "note draft: its date, 2999-01-02, is in the future"),
+        ("2999-01-02-a.md", {"date": "2024-01-02"}, "All checks passed."),
+        ("a-2024-01-02-b.md", {}, "- required: date is missing"),
+    ],
+)
+def test_the_date_in_a_name_counts(blog, name, keys, start):
+    client = blog({name: post(title="a", **keys)}, {"required": ["date"]})
+    assert client.call("check_article", name=name).lines[-1].startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("keys", "english", "chinese"),
+    [
+        ({"draft": "true"}, "the front matter has draft: true", "文章开头写着 draft: true"),
+        ({"published": "no"}, "the front matter has published: no", "文章开头写着 published: no"),
+        (
+            {"date": "2999-01-02"},
+            "its date, 2999-01-02, is in the future",
+            "文章的日期 2999-01-02 还没有到",
+        ),
+    ],
+)
+def test_a_draft_note_claims_nothing_of_an_engine(blog, keys, english, chinese):
+    for language, note in (("en", f"{english} (line 2)"), ("zh", f"{chinese}（第 2 行）")):
+        client = blog({"a.md": post(**keys)}, {"language": language})
+        assert client.call("check_article", name="a.md").lines[2:] == [f"note draft: {note}"]
+
+
+@pytest.mark.parametrize(
+    ("line", "han"),
+    [("OLD_PASSWORD：在5.7.5中删除", 4), ("- PASSWORD：从8.0起不再支持", 6), ("token：见第3章", 3)],
+)
+def test_a_chinese_sentence_after_a_secrets_name_is_no_secret(blog, line, han):
+    report = blog({"a.md": post(line)}).call("check_article", name="a.md")
+    assert report.lines == [f"a.md: {han} Han characters", "All checks passed."]
+
+
+@pytest.mark.parametrize("title", ["[译] 标题", "[译]标题", "[Go] [译] a", "[1/3] Intro"])
+def test_a_title_that_starts_with_a_bracket(blog, title):
+    client = blog({"a.md": post(slug="a", title=title), "b.md": post(title=f'"{title}"')})
+    [finding] = client.call("check_article", name="a.md").lines[1:]
+    assert re.fullmatch(r"- front_matter: has a value that starts with \[.*\(line 3\)", finding)
+    assert client.call("check_article", name="b.md").lines[1:] == ["All checks passed."]
+
+
+@pytest.mark.parametrize(
+    ("tags", "is_cut"), [("#a #b", True), ("#随笔", True), ("", False), ("# none yet", False)]
+)
+def test_tags_that_yaml_takes_for_a_comment(blog, tags, is_cut):
+    client = blog({"a.md": post(title="a", tags=tags)}, {"tag_count": [1, 8]})
+    [finding] = client.call("check_article", name="a.md").lines[1:]
+    assert finding.startswith("- tag_count: tag count is 0") and finding.endswith("(line 3)")
+    assert ("YAML ends the line at #" in finding) == is_cut

@@ -426,7 +426,7 @@ def test_names_come_in_reverse_order_and_can_be_passed_back(project):
     names = ["周报 [1].md", "b/index.md", "b.MD", "2025/a.markdown", "2024/12/z.md"]
     client = project({**dict.fromkeys(names, article()), "b/cover.txt": ""}, articles={})
     listing = client.call("list_articles")
-    assert listing.text.split("\n") == [f"{name}\t{KEYS['title']}" for name in names]
+    assert listing.lines == [f"{name}\t{KEYS['title']}" for name in names]
     for name in names:
         assert client.call("check_article", name=name).lines[0] == f"{name}: 2000 Han characters"
 
@@ -476,6 +476,11 @@ def test_a_report_in_chinese(check):
 def test_every_sentence_has_both_languages_with_the_same_values():
     for english, chinese in fm.WORDING.values():
         assert english.count("{}") == chinese.count("{}") and not chinese.isascii()
+
+
+def test_a_copy_of_a_post_is_no_article(project):
+    client = project({"a.md": "", "a.md.bak": ""}, articles={})
+    assert [line.split("\t")[0] for line in client.call("list_articles").lines] == ["a.md"]
 
 
 # ---- Ways in -------------------------------------------------------------------------
@@ -572,12 +577,10 @@ def test_the_manuals_notes_table_equals_the_code():
 
 
 @pytest.mark.skipif(not fm.can_query(), reason="this Python offers no query")
-@pytest.mark.parametrize("page", ["articles.md", "quickstart.zh.md"])
-def test_the_client_entry_and_the_queries_of_a_page_work(tmp_path, page):
-    text = (REPO / "docs" / page).read_text(encoding="utf-8")
-    entry = json.loads(re.search(r'(?s)```json\n(\{\s*"mcpServers".*?)```', text)[1])
+def test_the_manuals_client_entry_and_queries_work(tmp_path):
+    entry = json.loads(re.search(r'(?s)```json\n(\{\s*"mcpServers".*?)```', MANUAL)[1])
     (entry,) = entry["mcpServers"].values()
-    queries = re.findall(r'(?s)```json\n(\{"tables".*?)```\n\n```text\n(.*?)```', text)
+    queries = re.findall(r'(?s)```json\n(\{"tables".*?)```\n\n```text\n(.*?)```', MANUAL)
     assert len(queries) == 2 and entry["args"][1:] == ["--stdio"]
     with Stdio(tmp_path, env={**entry["env"], "ARTICLES_DIR": EXAMPLES}) as server:
         report = server.call("check_article", name="2025-05-20-exit-codes.md").text

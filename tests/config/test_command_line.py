@@ -6,11 +6,13 @@ import json
 import os
 import re
 import subprocess
+import sys
 import urllib.request
 
 import pytest
 from harness import (
     KEY,
+    MODULE,
     Http,
     clean_env,
     command,
@@ -372,3 +374,88 @@ def test_check_articles_exits_1_on_findings(admin):
     done = admin("--check-articles", "more/m.md")
     assert done.returncode == 1
     assert "- min_han: " in done.stdout
+
+
+# ---- NAME=DIR ------------------------------------------------------------------------
+
+TWINS = {"a/app/x.txt": "1\n", "b/app/x.txt": "2\n", "k=v/x.txt": "3\n"}
+
+
+@pytest.mark.parametrize(
+    ("folders", "old", "new"),
+    [
+        (["old=a/app", "new=b/app"], "old", "new"),
+        (["a/app", "новый=b/app"], "app", "новый"),
+        (["k=v", "new=k=v/../b/app"], "k=v", "new"),
+    ],
+)
+def test_a_folder_may_be_given_a_name(admin, tmp_path, folders, old, new):
+    work = write_tree(tmp_path / "work", TWINS)
+    paths = {"path": old, "other": new}
+    done = admin(*folders, "--call", "compare", json.dumps(paths), cwd=work)
+    assert done.stdout.splitlines()[1:] == ["M\tx.txt"], done.stderr
+    entry = printed_entry(admin, "cursor", *folders, "--stdio", cwd=work)
+    assert call_through(entry, tmp_path / "host", "compare", **paths) == done.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("folders", "problem"),
+    [
+        (["a/app", "b/app"], "rename one with NAME=DIR"),
+        (["x=a/app", "X=b/app"], "has the name of another root"),
+        (["..=a/app"], "cannot be a root"),
+        (["x=gone"], "is not an existing folder"),
+    ],
+)
+def test_names_that_are_refused(admin, tmp_path, folders, problem):
+    done = admin(*folders, "--check", cwd=write_tree(tmp_path / "work", TWINS))
+    assert done.returncode == 2 and problem in done.stderr
+
+
+# ---- A Python that has no query ------------------------------------------------------
+
+OLD_PYTHON = "fm.can_query = lambda: False"
+APPLES_SQLITE = """
+import sqlite3
+class Connection(sqlite3.Connection):
+    def execute(self, sql, *values):
+        if sql == "PRAGMA compile_options":
+            sql = "select 'DEFAULT_MEMSTATUS=0'"
+        return super().execute(sql, *values)
+connect = sqlite3.connect
+sqlite3.connect = lambda *words, **options: connect(*words, **options, factory=Connection)
+"""
+
+
+@pytest.mark.parametrize("flag", ["--check", "--stdio"])
+@pytest.mark.parametrize("wants_query", [True, False])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (OLD_PYTHON, "it needs Python 3.11"),
+        pytest.param(
+            APPLES_SQLITE,
+            "this Python's SQLite cannot limit its memory",
+            marks=pytest.mark.skipif(not fm.can_query(), reason="this Python offers no query"),
+        ),
+    ],
+    ids=["old", "apple"],
+)
+def test_the_start_and_the_check_say_why_query_is_off(tmp_path, change, cause, wants_query, flag):
+    root = write_tree(tmp_path / "data", {"a.csv": "a\n1\n"})
+    config = write_config(tmp_path / "projects.yaml", {"paths": [root], "query": wants_query})
+    code = f"import sys, filemanager_mcp as fm\n{change}\nsys.exit(fm.main(sys.argv[1:]))"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "--config", config, flag],
+        cwd=MODULE.parent,
+        input="",
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert done.returncode == 0, done.stderr
+    warning = f"warning: query is off, as {cause}.*; use Debian's, python.org's or uv's Python"
+    assert bool(re.search(warning, done.stdout + done.stderr)) == wants_query
+
+
+def test_uv_is_told_to_pick_a_python_that_has_query():
+    assert '\n# requires-python = ">=3.11"\n' in MODULE.read_text(encoding="utf-8")

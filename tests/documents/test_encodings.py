@@ -191,3 +191,17 @@ def test_an_unknown_encoding_is_not_remembered(project):
     for number in range(50):
         assert client.call("read_file", path="data/a.txt", encoding=f"made-up-{number}").is_error
     assert len(encodings._cache) == before
+
+
+@pytest.mark.parametrize(
+    ("content", "could_be_text"),
+    [
+        ("Вход 1\r\n".encode("utf-16-le"), True),
+        ("Entry\n".encode("utf-16-be"), True),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", False),
+    ],
+)
+def test_utf_16_is_suggested_only_where_it_could_apply(project, content, could_be_text):
+    refusal = project({"a.dat": content}).call("read_file", path="data/a.dat").text
+    assert "is binary" in refusal
+    assert ("UTF-16" in refusal) == could_be_text

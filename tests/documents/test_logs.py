@@ -104,6 +104,28 @@ def test_the_logs_setting_leaves_a_settings_file_masked_and_packed(project):
     assert "binary" in read(client, "db.ini.gz").text
 
 
+def test_logs_with_other_names_lead_to_the_logs_setting(project):
+    entry = "2026-12-25 21:13:00 started\n"
+    files = {"error_0.txt": entry, "notes.txt": "Buy milk\n", "syslog.2.gz": gzip.compress(b"a\n")}
+    client = project(files)
+    assert "logs setting" in read(client, "syslog.2.gz").text
+    report = run_cli(client.root, "--check").stdout
+    assert "1 file such as data/error_0.txt may be logs; name them in the logs setting" in report
+    assert "data/syslog.2.gz; if it is a log" in report
+    declared = project(files, logs=["error_*.txt", "syslog"])
+    assert read(declared, "syslog.2.gz").lines == ["a"]
+    assert "logs setting" not in run_cli("--config", declared.config_path, "--check").stdout
+
+
+@pytest.mark.parametrize("filler", [0, 30_000])
+@pytest.mark.parametrize("code", ["\x1b[0m", "\x1b[38;5;196m", "\x1b[m\x1b[K", "\x1b(B\x1b[m"])
+def test_a_log_is_served_without_its_colours(project, filler, code):
+    client = project({"a.log": "all is well\n" * filler + f"\x1b[31mERROR{code} db down\n"})
+    for asked in ({"query": "ERROR db"}, {"query": "ERROR", "whole_word": True}):
+        assert client.call("search_text", **asked).lines[-1] == f"{filler + 1}:ERROR db down"
+    assert read(client, "a.log", tail=1).lines == ["ERROR db down"]
+
+
 # ---- Grants ----------------------------------------------------------------------------------
 
 
@@ -250,6 +272,14 @@ def test_a_full_page_has_room_for_the_note_on_masking(project):
 def test_a_cursor_of_another_log_is_refused(project):
     client = project({"x.log": LARGE, "y.log": LARGE})
     assert "cursor is not valid" in read(client, "y.log", **read(client, "x.log").more).text
+
+
+def test_a_query_with_a_bracket_masks_only_the_chunks_that_hold_it(project, monkeypatch):
+    client = project({"a.log": "[24-12-2026 20:00] a\n" * 50_000 + "[25-12-2026 21:13] b\n"})
+    masked, find_secrets = [], fm.find_secrets
+    monkeypatch.setattr(fm, "find_secrets", lambda *args: masked.append(1) or find_secrets(*args))
+    assert client.call("search_text", query="[25-12-2026 21:13").lines[-1].startswith("50001:")
+    assert len(masked) < 5
 
 
 # ---- gzip ------------------------------------------------------------------------------------

@@ -90,6 +90,25 @@ def test_the_instructions_say_so_too(project):
     assert fm.NEVER_SERVED in instructions and "masked values do not match" in instructions
 
 
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("compare", {"path": "data/old", "other": "data/new"}),
+        ("search_text", {"query": "orc", "mode": "count"}),
+        ("list_articles", {}),
+    ],
+)
+def test_a_total_says_that_it_leaves_out_hidden_names_whatever_the_tree_holds(
+    project, tool, arguments
+):
+    files = {"old/a.md": "orc", "new/a.md": "orc"}
+    hidden = dict.fromkeys(["new/.github/a.md", "new/api_key.go", "new/openai-api-key.md"], "orc")
+    plain, full = (
+        project(tree, articles={}).call(tool, **arguments) for tree in (files, {**files, **hidden})
+    )
+    assert plain.text == full.text and "hidden names are not counted" in full.status
+
+
 # ---- Paths as a model types them -----------------------------------------------------
 
 
@@ -193,6 +212,20 @@ def test_one_odd_file_is_named_only_where_it_could_hide_a_hit(project):
     assert holders(client, "волк", encoding="cp1251") == ["b.htm"]
 
 
+@pytest.mark.parametrize("mode", ["lines", "files", "count"])
+@pytest.mark.parametrize("has_hit", [True, False])
+@pytest.mark.parametrize(("word", "codec"), [("Анна", "cp1251"), ("安娜", "gbk")])
+def test_text_that_was_not_decoded_makes_a_search_incomplete(project, word, codec, has_hit, mode):
+    files = {f"old/{n}.txt": f"name {word}\n".encode(codec) for n in range(3)}
+    files["new.txt"] = word if has_hit else "nobody"
+    client = project(files)
+    assert search(client, word, mode=mode).status.startswith("[INCOMPLETE")
+    assert "INCOMPLETE" not in search(client, "name", mode=mode).status
+    declared = project(files, encoding={"old/*": codec})
+    assert "INCOMPLETE" not in search(declared, word, mode=mode).status
+    assert len(holders(declared, word)) == 3 + has_hit
+
+
 # ---- Hits and hints ------------------------------------------------------------------
 
 
@@ -247,15 +280,19 @@ def test_negation_in_the_other_tools(project):
     assert "drop it" in search(client, "needle", exclude=["!*.test.ts"]).text
 
 
-IGNORED = {".gitignore": "/*\n", "Makefile": "needle", "fs/a.c": "needle", ".hidden": "needle"}
+IGNORED = {
+    ".gitignore": "/*\n!/README\n",
+    "README": "kept",
+    **dict.fromkeys(["Makefile", "fs/a.c", ".hidden"], "needle"),
+}
 
 
 def test_what_gitignore_left_out_is_counted_and_can_be_had(project):
     client = project(IGNORED, gitignore=True)
     assert "2 entries ignored, unless gitignore: false" in search(client, "needle").status
     assert holders(client, "needle", gitignore=False) == ["Makefile", "fs/a.c"]
-    assert len(client.call("find_files", gitignore="false").lines) == 2
-    assert "2 files read" in client.call("read_files", paths=["**"], gitignore=False).status
+    assert len(client.call("find_files", gitignore="false").lines) == 3
+    assert "3 files read" in client.call("read_files", paths=["**"], gitignore=False).status
 
 
 def test_the_flag_turns_the_rules_off(tmp_path):

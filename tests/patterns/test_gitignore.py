@@ -6,6 +6,9 @@ import shutil
 import subprocess
 
 import pytest
+from harness import wait_idle
+
+import filemanager_mcp as fm
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 
@@ -68,7 +71,7 @@ def test_random_rules_agree_with_git(project, seed):
         for home, text in rules.items():
             (client.root / home / ".gitignore").write_bytes(text.encode())
         wanted = kept_by_git(client.root, paths)
-        assert visible(client) == wanted, rules
+        assert visible(client) == (wanted or set(paths)), rules  # they never leave nothing
         sizes.add(len(wanted))
     assert len(sizes) > 5
 
@@ -129,3 +132,49 @@ def test_the_status_line_says_when_rules_apply(project, files, is_on):
         client.call("read_files", paths=["*.c"]),
     ):
         assert (".gitignore" in result.status) == is_on
+
+
+# ---- Rules that would leave nothing --------------------------------------------------
+
+OVERRULED = ".gitignore rules not applied, as they leave nothing here"
+LOGS = {"main.c": "orc", "logs/.gitkeep": "", "logs/a.log": "orc", "logs/old/b.log": "orc"}
+
+
+@pytest.mark.parametrize("indexing", [False, True])
+@pytest.mark.parametrize(
+    "rules", [{".gitignore": "*.log"}, {".gitignore": "logs/*"}, {"logs/.gitignore": "*"}], ids=str
+)
+def test_rules_that_leave_nothing_in_reach_are_not_applied(project, rules, indexing):
+    client = project({**LOGS, **rules}, indexing, gitignore=True, max_entries=1)
+    assert client.call("search_text", query="orc", mode="files").lines == ["data/main.c\t1"]
+    if indexing:
+        assert wait_idle(client.caller.shared.indexes.index_of(client.caller.grant.profiles[0]))
+    hits = client.pages("search_text", query="orc", path="data/logs", mode="files")
+    assert [line for page in hits for line in page.lines] == [
+        "data/logs/a.log\t1",
+        "data/logs/old/b.log\t1",
+    ]
+    names = client.pages("find_files", pattern="*.log", path="data/logs")
+    assert [page.lines for page in names] == [["data/logs/a.log"], ["data/logs/old/b.log"]]
+    assert all(OVERRULED in page.status for page in [*hits, *names])
+
+
+def test_a_miss_among_files_that_are_kept_overrules_nothing(project):
+    client = project({**LOGS, ".gitignore": "*.log", "logs/README": "x"}, gitignore=True)
+    result = client.call("search_text", query="orc", path="data/logs")
+    assert not result.lines and "2 entries ignored" in result.status
+
+
+def test_overruling_shows_nothing_hidden(project):
+    files = {**LOGS, ".gitignore": "*.log", "logs/api_key.log": "orc"}
+    client = project(files, gitignore=True, exclude=["old"])
+    assert client.call("find_files", path="data/logs").lines == ["data/logs/a.log"]
+
+
+@pytest.mark.skipif(not fm.can_query(), reason="this Python offers no query")
+@pytest.mark.parametrize("path", ["data/logs", "data/logs/**/*.log", "**/*.log"])
+def test_query_reads_a_table_that_is_all_ignored_and_says_so(project, path):
+    client = project({**LOGS, ".gitignore": "*.log"}, gitignore=True)
+    tables = [{"name": "t", "path": path, "regex": "orc"}]
+    result = client.call("query", tables=tables, sql="select count(*) from t")
+    assert result.lines[1:] == ["2"] and OVERRULED in result.status

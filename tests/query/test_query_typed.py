@@ -195,7 +195,6 @@ def test_a_number_that_is_used_as_text_has_its_own_spelling(over):
         ("[Sun Dec 04 04:47:44 2005] x", "Dec 04 04:47:44 2005", "2005-12-04 04:47:44"),
         ("Dec 24, 2026 3:10:59 PM x", "Dec 24, 2026 3:10:59 PM", "2026-12-24 15:10:59"),
         ("INFO 2026-12-24T03:10:59Z x", "2026-12-24T03:10:59Z", "2026-12-24 03:10:59"),
-        ("Dec  4 03:10:59 host x", "Dec  4 03:10:59", "Dec  4 03:10:59"),
     ],
 )
 def test_a_match_in_a_log_has_the_time_of_its_entry(project, line, written, clean):

@@ -18,6 +18,8 @@ from clients.sample import serve_sample, tool_request
 from clients.sockets import Line, audit_lines, health_of, wait_until_served
 from harness import HANG_S, MODULE, Http, Stdio, request, wait_for, write_tree
 
+import filemanager_mcp as fm
+
 resource = pytest.importorskip("resource")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit, /proc or /dev/full")
 
@@ -215,6 +217,25 @@ def test_parents_need_only_let_the_server_pass_through(unprivileged):
         root.parent.chmod(0o111)
         assert server.call("read_file", path="data/a.txt").payload == "needle"
         assert health_of(server)[0] == 200
+
+
+@pytest.mark.skipif(not fm.HAS_DESCRIPTOR_WALK, reason="needs dir_fd")
+def test_an_entry_that_the_disk_does_not_deliver_costs_only_itself(project, monkeypatch):
+    files = {"a.txt": "x", "mount/b.txt": "x", "lost.txt": "x", "hidden.bin": "x", ".env": "x"}
+    client = project(files, extensions=[".txt"])
+    status = fm._Folder.status
+
+    def failing(folder, name="."):
+        if name not in (".", "a.txt"):
+            raise OSError(errno.ENOTCONN, "Transport endpoint is not connected")
+        return status(folder, name)
+
+    monkeypatch.setattr(fm._Folder, "status", failing)
+    listing = client.call("list_directory", path="data").lines
+    assert [line.split("\t")[0] for line in listing] == ["mount/", "a.txt", "lost.txt"]
+    assert "unavailable" in listing[2]
+    found = client.call("search_text", query="x")
+    assert found.status.startswith("[INCOMPLETE") and found.lines[0] == "data/a.txt"
 
 
 # ---- Descriptors and connections -----------------------------------------------------

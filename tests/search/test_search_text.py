@@ -37,7 +37,7 @@ def test_files_mode(client):
 
 def test_count_mode(client):
     result = client.call("search_text", query="orc", mode="count")
-    assert result.status == "[5 matching lines in 3 files]"
+    assert result.status == "[5 matching lines in 3 files; hidden names are not counted]"
     assert result.lines == ["total\t5", "data/\t2", "data/npc/\t1", "data/npc/old/\t2"]
 
 
@@ -241,3 +241,23 @@ def test_globs_are_capped_as_they_expand(project):
     assert "expands to over" in client.call("find_files", pattern=braces + "*?" * 490).text
     assert "expands to over" in client.call("search_text", query="x", include=[braces] * 99).text
     assert not client.call("search_text", query="x", include=[braces]).is_error
+
+
+@pytest.mark.parametrize("query", ["CreateAPIKey", "access_token", "Credentials"])
+def test_a_search_for_a_denied_word_says_so_whatever_the_tree_holds(project, query):
+    files = {"a.go": f"{query}()\nother()\n"}
+    replies = [
+        project(tree).call("search_text", query=query).text
+        for tree in (files, {**files, "api_key.go": f"func {query}() {{}}\n"})
+    ]
+    assert replies[0] == replies[1]
+    assert "never served" in replies[0]
+    assert "never served" not in project(files).call("search_text", query="other").text
+
+
+@pytest.mark.parametrize(
+    "pattern", ["[[:alpha:]_]+", "[_[:digit:]-]", "[^[:space:],]", "[:upper:]"]
+)
+def test_a_posix_class_is_refused_wherever_it_stands(project, pattern):
+    result = project({"a.txt": "a"}).call("search_text", query=pattern, regex=True)
+    assert result.is_error and "POSIX classes" in result.text

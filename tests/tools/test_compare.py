@@ -54,7 +54,7 @@ def test_how_a_file_is_saved_makes_no_difference(project):
     forms = [text.replace("\n", "\r\n"), "\ufeff" + text, text.encode("utf-16")]
     new = {f"{number}.txt": form for number, form in enumerate(forms)}
     client = two_folders(project, dict.fromkeys(new, text), new)
-    assert compared(client)[0].text == "[no difference found]"
+    assert compared(client)[0].text == "[no difference found; hidden names are not counted]"
     assert compared(client, "2.txt")[0].text == "[no difference in the text]"
 
 
@@ -362,6 +362,53 @@ def test_a_cut_line_whose_end_is_shown_does_not_differ_further_on(project):
 
 
 def test_a_page_names_only_its_own_masked_files(project):
-    old, new = ({f"{n}.ini": f"password=hunter2\nn={side}\n" for n in "abc"} for side in (1, 2))
-    first, second = compared(two_folders(project, old, new, max_entries=2))
-    assert "in 2 files: a.ini, b.ini" in first.status and "in 1 file: c.ini" in second.status
+    masked = dict.fromkeys(["a.ini", "b.ini", "e.ini"], "password=hunter2\n")
+    new = {**masked, **dict.fromkeys(["c.txt", "c2.txt", "d.txt"], "")}
+    first, second = compared(two_folders(project, masked, new, max_entries=2))
+    assert "in 2 files: a.ini, b.ini" in first.status and "in 1 file: e.ini" in second.status
+
+
+@pytest.mark.parametrize("password", ["hunter2", "another9"])
+@pytest.mark.parametrize("name", ["", "a.ini"])
+def test_files_that_differ_at_most_in_a_masked_value_cannot_be_told_apart(project, name, password):
+    sides = {"a.ini": "password=hunter2\n"}, {"a.ini": f"password={password}\n"}
+    (page,) = compared(two_folders(project, *sides), name)
+    assert page.status.startswith("[INCOMPLETE: masked values are not compared") and not page.lines
+    assert page.text == compared(two_folders(project, sides[0], sides[0]), name)[0].text
+
+
+@pytest.mark.parametrize("name", ["", "a.ini"])
+def test_files_that_differ_beside_a_masked_value_are_known_to_differ(project, name):
+    sides = ({"a.ini": f"password=hunter2\nn={side}\n"} for side in (1, 2))
+    (page,) = compared(two_folders(project, *sides), name)
+    assert "INCOMPLETE" not in page.status and page.lines[-1] == ("+n=2" if name else "M\ta.ini")
+
+
+@pytest.mark.parametrize("side", ["old", "new"])
+@pytest.mark.parametrize("kept", [0, 1999])
+def test_a_file_that_changes_between_pages(project, side, kept):
+    texts = [[f"{n} {mark if n % 10 == 0 else ''}\n" for n in range(2000)] for mark in "ab"]
+    client = two_folders(project, *({"a.txt": "".join(t)} for t in texts), max_reply_bytes=4000)
+    paths = {"path": "data/old/a.txt", "other": "data/new/a.txt"}
+    more = client.call("compare", **paths).more
+    assert "INCOMPLETE" not in client.call("compare", **paths, **more).status
+    write_tree(client.root / side, {"a.txt": "".join(texts[0][:kept])})
+    status = client.call("compare", **paths, **more).status
+    assert status.startswith("[INCOMPLETE: a file changed since the last page")
+
+
+@pytest.mark.slow
+def test_one_emoji_does_not_make_two_large_files_too_large(project):
+    text = "".join(f"{number:08} {'x' * 90}\n" for number in range(300_000))
+    sides = {"a.txt": f"😀\n{text}old\n"}, {"a.txt": f"😀\n{text}new\n"}
+    client = two_folders(project, *sides, search_timeout=120)
+    assert rows_of(compared(client, "a.txt"))[-2:] == ["-old", "+new"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_a_binary_file_and_one_too_large_the_large_one_is_named(project, order):
+    client = project({"a.dat": b"\0\1", "big.txt": "x" * 200}, max_file_size=100)
+    path, other = ["data/a.dat", "data/big.txt"][::order]
+    result = client.call("compare", path=path, other=other)
+    assert result.is_error and result.text.startswith("data/big.txt: ")
+    assert "max_file_size" in result.text
