@@ -514,7 +514,7 @@ def test_a_post_on_the_deny_list_never_passes_unread(tmp_path):
     names = ["a.md", "wechat-access-token.md", "api-key/index.md", "a.txt", ".git/a.md"]
     write_tree(tmp_path / "posts", dict.fromkeys(names, post(slug="s")))
     done = run_cli("--check-articles", "posts", cwd=tmp_path)
-    unread = re.findall(r"(?m)^(\S+):.*\n- file: not read, .*deny list", done.stdout)
+    unread = re.findall(r"(?m)^(\S+)\n- file: not read, .*deny list", done.stdout)
     assert sorted(unread) == ["posts/api-key", "posts/wechat-access-token.md"]
     assert "3 checked" in done.stdout
     assert "not read" not in run_cli("--check-articles", "posts/a.md", cwd=tmp_path).stdout

@@ -144,7 +144,7 @@ PROJECT_CARRIERS = {"Catalog", "Index", "Indexes", "SharedResources"}
 PROJECT_TYPES = re.compile(r"Project|Root|Policy")
 PROJECT_FIELDS = re.compile(r".*\.(real_path|own_paths|policy|mask_secrets|virtual)")
 FIELD_OF_A_PROJECT = re.compile(r"(self\._)?project\.(?!profile\b)\w+")
-NAMES_IN_MEMORY = re.compile(r"Catalog|Selection|(?!select\.).*\.select")
+NAMES_IN_MEMORY = re.compile(r"Catalog|Selection|(?!select(or)?\.).*\.select")
 
 
 class Statement(NamedTuple):

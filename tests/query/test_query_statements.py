@@ -176,6 +176,12 @@ def test_a_division_that_may_be_meant_to_round_down_is_refused(orders, bucket, e
     assert rows(orders(sql.replace("/", "//"))) == expected
 
 
+def test_a_month_is_no_date_and_the_way_out_works(over):
+    months = ["2000-01", "2001-12"]
+    assert "|| '-01'" in refusal(over(months, "select strftime('%Y', x) from t"))
+    assert rows(over(months, "select strftime('%Y', x || '-01') from t")) == ["2000", "2001"]
+
+
 def test_that_refusal_names_the_statements_own_divisor(orders):
     assert "// 100 " in refusal(orders("select level / 100 * 100 from t"))
 

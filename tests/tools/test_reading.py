@@ -174,3 +174,11 @@ def test_the_outline_of_a_one_line_file_is_short(project):
 def test_a_file_with_no_records_has_facts_only(project, content):
     result = project({"a.txt": content}).call("describe_file", path="data/a.txt")
     assert "0 records" in result.status and not result.lines
+
+
+def test_a_file_too_slow_to_divide_still_has_its_facts(project, slow_disk):
+    client = project({"a.json": "[\n" + ' {\n  "a": 1\n },\n' * 3000 + " 1\n]\n"})
+    assert "3001 records" in client.call("describe_file", path="data/a.json").status
+    slow_disk(100)
+    result = client.call("describe_file", path="data/a.json")
+    assert result.status.startswith("[INCOMPLETE: no outline") and "9003 lines" in result.status
