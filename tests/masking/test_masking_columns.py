@@ -25,7 +25,7 @@ Accounts⏎⏎id,login,pwd⏎1,bob,§
 site,2025,password⏎a,1,§⏎b,2,§
 login,password,note⏎bob,"«two»⏎«lines»",a⏎eve,§,"b⏎c"
 login,password,note⏎bob,«ab»,«cd»,c⏎«eve»,§⏎tom,§,d
-login,password,note⏎bob,§,a⏎«"eve»,§,«bc»⏎tom,§,"c, d"
+login,password,note⏎bob,§,a⏎«"eve,heron,bc»⏎tom,§,"c, d"
 login,pass,salt⏎bob,«letmein»,«a8f3»
 site,pass⏎a,§
 student,email,pass⏎Anna,a@example.com,A+⏎Bob,b@example.com,failed⏎Eve,e@example.com,85
@@ -37,6 +37,7 @@ name,email,city,pincode⏎Asha,a@example.com,Pune,411001
 user,pincode⏎bob,«4821»
 session_id,page⏎s00012,/a⏎«9f86d081884c7d659a2feaa0c55ad015»,/b
 setting,value⏎smtp_password,«letmein»⏎smtp_host,mail1.example.com
+id,note,name,value⏎1,a,host,db⏎2,a,b,db_password,«letmein»⏎3,db_password,«letmein»⏎4,a,port,1
 food,salt,assemblyPW⏎Soup,1.2,9
 id,Do you ever share your own password⏎1,Sometimes
 Email [Required],Password [Required]⏎a@example.com,«letmein»
@@ -70,6 +71,7 @@ if user and password:⏎    boundary = 'abc123def'
 UPDATE a SET password = MD5('§'), note = MD5('abc123') WHERE id = 1;
 UPDATE o SET option_value = '«ab»' WHERE option_name = 'mail_pass';⏎UPDATE o SET option_value = 'abc123' WHERE option_name = 'home';
 MERGE INTO a (id, password) KEY(id) VALUES (1, '§');
+CREATE TABLE a (pwd text, session_id text);⏎INSERT INTO a (session_id) VALUES (1);⏎-- INSERT INTO a VALUES ('«letmein»', 2);
 CREATE CACHED TABLE a (id int, pwd text);⏎CREATE TABLE b LIKE a;⏎INSERT INTO b VALUES (1,'§');
 CREATE TABLE accounts (login text, password text);⏎INSERT INTO accounts VALUES ('a','§'),('b','«it''s»');
 CREATE TABLE `a` (`id` int, `pwd` text);⏎INSERT INTO `a` VALUES⏎(1,'«a\'),(»'),⏎(2,NULL),⏎(3,''),⏎(4,«1234»);

@@ -329,6 +329,14 @@ def test_a_table_has_the_rows_of_its_partitions(dump, form):
         assert result.status.startswith("[INCOMPLETE")
 
 
+@pytest.mark.parametrize("form", PARTITIONS)
+def test_rows_that_are_sent_to_the_parent_are_a_gap_of_a_partition_only(dump, form):
+    rows = ["INSERT INTO p (id, a) VALUES (1, 10)", "INSERT INTO t (id, a) VALUES (1, 20)"]
+    assert plain_rows(dump("postgres", *PARTITIONS[form], *rows, sql=SUM)) == ["30"]
+    result = dump("postgres", *PARTITIONS[form], *rows, sql=SUM, element="p")
+    assert result.status.startswith("[INCOMPLETE") == (form != "inherited"), result.text
+
+
 def test_a_table_of_the_same_name_in_another_database_is_another_table(dump):
     one = ["DROP TABLE IF EXISTS <t>", "CREATE TABLE <t> (<a> int)", "INSERT INTO <t> VALUES (1)"]
     result = dump("mysql", "USE <new>", *one, "USE <old>", *one, sql=SUM, element="new.t")
@@ -370,6 +378,13 @@ def test_a_cast_gives_its_value(dump, dialect, written, value):
 def test_a_cast_of_an_expression_stays_as_written(dump, written):
     result = dump("postgres", f"INSERT INTO t (a) VALUES ({written})")
     assert records(result) == [{"a": written}] and "stays as it is written" in result.status
+
+
+def test_a_record_that_is_masked_whole_is_a_gap(ask):
+    text = 'login,password,gold\nbob,heron,1\n"eve,reed,2\ntom,marsh,4\n'
+    result = ask("a.csv", text, "select sum(gold) from t")
+    assert result.status.startswith("[INCOMPLETE") and "line 3 is masked whole" in result.status
+    assert result.lines[1:] == ["5"]
 
 
 # ---- Limits --------------------------------------------------------------------------

@@ -150,7 +150,13 @@ def test_postgresql_rows_that_were_sent_to_the_parent(server, empty_postgresql, 
         INSERT INTO sales VALUES (1, 10), (2, 20);
     """)
     dump = database.dump("--schema=held", *options.split())
-    assert_held(server, database, dump, ["sales: id, n"], ["early: id, n"])
+    assert_held(server, database, dump, ["sales: id, n"])
+    tables = [{"name": "t", "path": "data/dump.sql", "element": "early"}]
+    result = server.call("query", tables=tables, sql="select n from t")
+    if options:
+        assert result.is_error and "sends rows to the parent of this partition" in result.text
+    else:
+        assert result.lines[1:] == ["10"]
 
 
 def test_sqlite(server, empty_sqlite):

@@ -10,6 +10,7 @@ import socket
 import struct
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import mcp_client
@@ -378,3 +379,13 @@ def test_with_stderr_closed_stdio_carries_only_replies(tmp_path, monkeypatch):
     with Stdio(tmp_path, write_tree(tmp_path / "data", {"a.txt": "needle"})) as server:
         for _ in range(3):
             assert hits(server).lines == ["data/a.txt\t1"]
+
+
+def test_the_next_audit_line_counts_those_that_nothing_took(monkeypatch):
+    sink = types.SimpleNamespace(is_failing=True, lines=[])
+    sink.write = sink.lines.append
+    monkeypatch.setattr(fm, "STDERR", sink)
+    audit = fm.AuditLog("", sink)
+    for sink.is_failing in (True, True, True, False, False):
+        audit.append("local", {})
+    assert [json.loads(line).get("lost") for line in sink.lines[-2:]] == [3, None]
