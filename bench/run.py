@@ -8,12 +8,13 @@ import shutil
 import sys
 import time
 from http.client import HTTPException
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-import machine
-from report import BenchError, progress
-from servers import MODULE
+from helpers import machine
+from helpers.report import BenchError, progress
+from helpers.servers import MODULE
 
 RUNS = 5
 QUICK_RUNS = 3
@@ -24,22 +25,24 @@ class Needs(NamedTuple):
     options: tuple[str, ...] = ()
     any_option: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
 
     def missing(self, options: argparse.Namespace) -> list[str]:
         missing = [f"--{name}" for name in self.options if not getattr(options, name)]
         if self.any_option and not any(getattr(options, name) for name in self.any_option):
             missing.append(" or ".join(f"--{name}" for name in self.any_option))
+        missing += [f"the Python package {name}" for name in self.packages if not find_spec(name)]
         return missing + [f"{name} on PATH" for name in self.programs if not shutil.which(name)]
 
 
-# A part is the module of that name. Its run(options) yields tables.
+# A part is the module of that name in parts/. Its run(options) yields tables.
 PARTS = {
+    "tools": Needs(programs=("rg", "sqlite3", "xmlstarlet")),
     "search": Needs(any_option=ANY_CORPUS, programs=("rg",)),
-    "release": Needs(any_option=ANY_CORPUS),
     "regexes": Needs(("datapack",), programs=("rg",)),
     "query": Needs(("datapack",), programs=("xmlstarlet",)),
-    "loading": Needs(("datapack",)),
-    "typed": Needs(("datapack",)),
+    "loading": Needs(packages=("duckdb",)),
+    "typed": Needs(("datapack",), packages=("duckdb",)),
     "backups": Needs(),
     "live_log": Needs(programs=("grep", "awk")),
     "memory": Needs(),
@@ -76,7 +79,7 @@ def parse_options() -> argparse.Namespace:
     add("--blog", type=existing, metavar="DIR", help="Markdown articles with YAML front matter")
     add("--reference", type=existing, metavar="PATH", help="the reference server's dist/index.js")
     add("--quick", action="store_true", help=f"{QUICK_RUNS} runs, a tenth of Linux, smaller logs")
-    add("--runs", type=positive, help=f"runs behind each median (default: {RUNS})")
+    add("--runs", type=positive, help=f"most runs behind a median (default: {RUNS})")
     add("--seed", type=int, default=1, help="for drawn queries and the soak (default: 1)")
     add("--seconds", type=positive, default=600, help="length of the soak (default: 600)")
     add = parser.add_argument_group("backups").add_argument
@@ -98,7 +101,7 @@ def run_part(name: str, options: argparse.Namespace) -> bool:
     if missing:
         raise BenchError(f"it needs {', and '.join(missing)}")
     is_right = True
-    for table in importlib.import_module(name).run(options):
+    for table in importlib.import_module(f"parts.{name}").run(options):
         print(table.markdown(), flush=True)
         is_right &= not table.wrong_answers
     return is_right
@@ -110,6 +113,7 @@ def main() -> int:
     if sys.platform != "linux":
         sys.exit("The benchmarks read /proc, so they run on Linux only.")
     print(machine.describe(options.reference).markdown(), flush=True)
+    begun = time.monotonic()
     for name in options.parts or [name for name in PARTS if name != "soak"]:
         progress(f"{name}:")
         started = time.monotonic()
@@ -119,6 +123,7 @@ def main() -> int:
             print(f"**The {name} part did not finish**: {error}\n", flush=True)
             is_right = False
         progress(f"  {name} took {time.monotonic() - started:.0f} s")
+    progress(f"The run took {time.monotonic() - begun:.0f} s")
     return 0 if is_right else 1
 
 

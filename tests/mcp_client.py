@@ -33,15 +33,6 @@ HANG_S = 60
 start_process: Callable[..., subprocess.Popen[Any]] = subprocess.Popen  # conftest.py has a quicker
 
 
-def released_file(release: str, name: str) -> bytes | None:
-    """A file as it was in a release, or None if git or that commit is not here."""
-    try:
-        done = subprocess.run(["git", "show", f"{release}:{name}"], cwd=REPO, capture_output=True)
-    except FileNotFoundError:
-        return None
-    return done.stdout if done.returncode == 0 else None
-
-
 def write_config(path: Path, *projects: Json, **top: object) -> Path:
     """Write a projects.yaml. Each project may leave out id, extensions and api_keys."""
     filled = [{"id": "p", "extensions": ["*"], "api_keys": [KEY], **p} for p in projects]

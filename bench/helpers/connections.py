@@ -10,7 +10,7 @@ import re
 import time
 from collections import defaultdict
 
-from servers import LOOPBACK, http_headers
+from helpers.servers import LOOPBACK, http_headers
 
 NO_ANSWER = 0
 PATIENCE_S = 10.0

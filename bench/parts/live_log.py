@@ -2,54 +2,25 @@
 
 from __future__ import annotations
 
-import random
 import re
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from measure import Cost, in_turns, run_timed
-from query import PATIENCE_S, Question, make_old, timed_query
-from report import BenchError, Table, mb, ms, times
-from servers import ROOT, Server, scratch, serving
+from helpers.measure import Cost, in_turns, run_timed
+from helpers.questions import BY_HOUR, Question, first_query, timed_query
+from helpers.report import BenchError, Table, mb, ms, times
+from helpers.samples import access_lines, make_old, write_access_log
+from helpers.servers import Server, scratch, serving
 
 LOG_BYTES = 300_000_000
 MAX_CALLS = 8
-HOUR_REGEX = r"\[(?P<hour>[^:]+:\d\d)"
-BY_HOUR = Question(
-    [{"name": "t", "path": f"{ROOT}/access.log", "regex": HOUR_REGEX}],
-    "select hour, count(*) from t group by 1 order by 1",
-    "",
-)
 GREP_AND_AWK = (
     r"grep -o '\[[^:]*:[0-9][0-9]' access.log | "
     r"""awk '{n[substr($0, 2)]++} END {for (hour in n) print hour "\t" n[hour]}'"""
 )
 LOOSE_PATTERNS = (r".*GET (\S+).*", r'(\S+) .* \[(.*?)\] "(.*?)" (\d+)')
-AGENT = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/131.0.0.0"
-
-
-def access_lines(hour: int, count: int) -> str:
-    """In nginx's combined format."""
-    rng = random.Random(hour)
-    day = time.strftime("%d/%b/%Y:%H", time.gmtime(1_790_000_000 + 3600 * hour))
-    return "".join(
-        f"10.{rng.randrange(256)}.{rng.randrange(256)}.7 - - "
-        f"[{day}:{60 * n // count:02}:{n % 60:02} +0300] "
-        f'"{rng.choice(("GET", "GET", "POST"))} /items/{rng.randrange(10**5)}?page={n % 9} '
-        f'HTTP/1.1" {rng.choice((200, 200, 200, 404, 500))} {rng.randrange(10**5)} '
-        f'"https://shop.example/list" "{AGENT}"\n'
-        for n in range(count)
-    )
-
-
-def write_access_log(path: Path, size: int, first_hour: int = 0) -> None:
-    with path.open("w") as file:
-        hour = first_hour
-        while file.tell() < size:
-            file.write(access_lines(hour, 10_000))
-            hour += 1
 
 
 def append(log: Path) -> None:
@@ -66,7 +37,7 @@ def answer(server: Server, log: Path) -> tuple[float, int, list[str]]:
             _, lines = timed_query(server, BY_HOUR, BY_HOUR.sql)
             return time.perf_counter() - started, calls, lines
         except BenchError as error:
-            if " kept: send " not in str(error):
+            if "again" not in str(error):
                 raise
     raise BenchError(f"the log was not counted in {MAX_CALLS} calls")
 
@@ -75,8 +46,7 @@ def add_count(table: Table, name: str, server: Server, log: Path) -> None:
     seconds, calls, lines = answer(server, log)
     peer, output = run_timed(["sh", "-c", f"export LC_ALL=C; {GREP_AND_AWK}"], log.parent)
     table.check(lines == sorted(output.decode().splitlines()), f"{name}: not awk's counts")
-    with serving(log.parent, "--no-index", search_timeout=PATIENCE_S) as fresh:
-        table.check(lines == timed_query(fresh, BY_HOUR, BY_HOUR.sql)[1], f"{name}: not fresh")
+    table.check(lines == first_query(log.parent, BY_HOUR)[1], f"{name}: not fresh")
     peak = mb(server.counters.peak_resident_bytes())
     table.add(name, str(calls), ms(seconds), times(seconds / peer.wall), peak)
 
@@ -100,12 +70,11 @@ def growing_table(log: Path, size: int) -> Table:
 
 
 def add_pattern(table: Table, log: Path, pattern: str, runs: int) -> None:
-    question = Question([{**BY_HOUR.tables[0], "regex": pattern}], "select count(c1) from t", "")
+    question = Question([{**BY_HOUR.tables[0], "regex": pattern}], "select count(c1) from t")
     counts = set()
 
     def by_server() -> Cost:
-        with serving(log.parent, "--no-index", search_timeout=PATIENCE_S) as server:
-            cost, [count] = timed_query(server, question, question.sql)
+        cost, [count] = first_query(log.parent, question)
         counts.add(int(count))
         return cost
 

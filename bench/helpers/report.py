@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from measure import Cost
+from helpers.measure import Cost
 
 
 class BenchError(Exception):
@@ -41,6 +41,19 @@ def compared(our_seconds: float, peer_seconds: float) -> str:
     return f"{number(peer_seconds / our_seconds)} times faster"
 
 
+def ratios(ours: Cost, peer: Cost) -> str:
+    """Our wall and CPU time over the peer's."""
+    return f"{times(ours.wall / peer.wall)} / {times(ours.cpu / peer.cpu)}"
+
+
+def beside(ours: Cost, *peers: Cost) -> list[str]:
+    """The cells of a row: our cost, then each peer's cost and our ratio to it."""
+    cells = [wall_and_cpu(ours)]
+    for peer in peers:
+        cells += wall_and_cpu(peer), ratios(ours, peer)
+    return cells
+
+
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -59,7 +72,7 @@ class Table:
 
     def check(self, is_right: bool, complaint: str) -> None:
         """A wrong answer is printed under the table, and fails the run."""
-        if not is_right:
+        if not is_right and complaint not in self.wrong_answers:
             self.wrong_answers.append(complaint)
 
     def markdown(self) -> str:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Iterator
 
-import beside_ripgrep
-import indexing
-from beside_ripgrep import Comparison, first_search, search
-from corpora import TENTH_OF_LINUX, WHOLE_LINUX, Corpus, Work, each_corpus
-from indexing import Build
-from report import Table
-from servers import Server, serving
+from helpers import beside_ripgrep, indexing
+from helpers.beside_ripgrep import Comparison, first_search, search
+from helpers.corpora import TENTH_OF_LINUX, WHOLE_LINUX, Corpus, Work, each_corpus
+from helpers.indexing import Build
+from helpers.report import Table
+from helpers.servers import Server, serving
 
 METHOD = (
     "Times are medians of the runs; a row of several queries is their geometric mean, or their "
@@ -29,6 +28,8 @@ def add_warm_rows(comparison: Comparison, corpus: Corpus, server: Server) -> Non
 
 
 def add_cold_rows(comparison: Comparison, corpus: Corpus) -> None:
+    if corpus.cold_query is None:
+        return
     name = f"{corpus.name}, `{corpus.cold_query.text}`"
     first = Work(f"{name}, first search", [corpus.cold_query])
     comparison.add(first, lambda query: first_search(corpus.root, query))
@@ -43,7 +44,7 @@ def run(options: Namespace) -> Iterator[Table]:
     probed = TENTH_OF_LINUX if options.quick else WHOLE_LINUX
     builds: dict[str, Build] = {}
     try:
-        for corpus in each_corpus(options, whole_linux=not options.quick):
+        for corpus in each_corpus(options):
             comparison = Comparison(speed, corpus.root, options.runs)
             speed.notes.append(comparison.describe(corpus.name))
             with serving(corpus.root) as server:

@@ -9,14 +9,14 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from measure import Cost, Counters
-from report import BenchError
+from helpers.measure import Counters
+from helpers.report import BenchError
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 
 from mcp_client import (
     KEY,
@@ -29,23 +29,19 @@ from mcp_client import (
     Variables,
     clean_env,
     command,
-    released_file,
     request,
     write_config,
 )
 from round_trip.databases import Database, MariaDB, PostgreSQL
 
 # What the parts take from the tests' client, they take through this module.
-__all__ = ["KEY", "MODULE", "RELEASE", "Client", "Json", "Result", "clean_env", "command"]
+__all__ = ["KEY", "MODULE", "Client", "Json", "Result", "clean_env", "command"]
 __all__ += ["Database", "MariaDB", "PostgreSQL"]
-
-Value = TypeVar("Value")
 
 LOOPBACK = "127.0.0.1"
 ROOT = "data"  # every served folder goes by this name
 OTHER_KEY = "other-key-0123456789abcdef"
 REVISION = "2025-06-18"
-RELEASE = "d4955e8"  # the last commit of version 1.2.0
 
 
 def http_headers(key: str = KEY) -> dict[str, str]:
@@ -117,6 +113,7 @@ class Server(Connection):
         self.port = running.port
         self.root = root
         self.counters = Counters(running.process.pid)
+        self.timed = self.counters.timed
         self._running = running
 
     @property
@@ -125,13 +122,6 @@ class Server(Connection):
 
     def connect(self, key: str = KEY) -> contextlib.closing[Connection]:
         return contextlib.closing(Connection(self.port, key))
-
-    def timed(self, work: Callable[[], Value]) -> tuple[Cost, Value]:
-        """The time that some calls take, and the CPU time of all the server's threads meanwhile."""
-        cpu_before = self.counters.cpu_s()
-        started = time.perf_counter()
-        value = work()
-        return Cost(time.perf_counter() - started, self.counters.cpu_s() - cpu_before), value
 
 
 class StdioServer(StrictClient, Piped):
@@ -147,16 +137,6 @@ class StdioServer(StrictClient, Piped):
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="fm-bench-") as folder:
         yield Path(folder)
-
-
-@contextlib.contextmanager
-def released_module() -> Iterator[Path]:
-    source = released_file(RELEASE, MODULE.name)
-    if source is None:
-        raise BenchError(f"it needs git, and a clone whose history holds commit {RELEASE}")
-    with scratch() as folder:
-        (folder / MODULE.name).write_bytes(source)
-        yield folder / MODULE.name
 
 
 def config_for(root: Path, folder: Path, **settings: object) -> Path:

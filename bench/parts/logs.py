@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import Cost, in_turns, percentile, run_timed
-from report import BenchError, Table, compared, mb, ms, progress, times, wall_and_cpu
-from servers import OTHER_KEY, ROOT, Client, Result, Server, hits_in, scratch, serving
+from helpers.measure import Cost, in_turns, percentile, run_timed
+from helpers.report import BenchError, Table, compared, mb, ms, progress, times, wall_and_cpu
+from helpers.servers import OTHER_KEY, ROOT, Client, Result, Server, hits_in, scratch, serving
 
 GB = 10**9
 QUICK_SHARE = 4  # --quick makes the large logs this many times smaller

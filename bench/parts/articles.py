@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 import re
 import shutil
-import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
-from measure import Cost, in_turns, run_timed
-from report import BenchError, Table, mb, number, times, wall_and_cpu
-from servers import command, scratch, serving
+
+from helpers.measure import Cost, in_turns, run_timed, timed_here
+from helpers.report import BenchError, Table, mb, number, times, wall_and_cpu
+from helpers.servers import command, scratch, serving
 
 COUNT = 1000
 COLUMNS = ("Work", "Wall / CPU, ms", "Read and `yaml.safe_load`, ms", "Ratio of wall times")
@@ -36,10 +36,8 @@ def copy_articles(blog: Path, folder: Path) -> None:
 
 
 def load_all(folder: Path) -> Cost:
-    started = Cost(time.perf_counter(), time.process_time())
-    for path in folder.iterdir():
-        yaml.safe_load(front_matter(path))
-    return Cost(time.perf_counter() - started.wall, time.process_time() - started.cpu)
+    cost, _ = timed_here(lambda: [yaml.safe_load(front_matter(path)) for path in folder.iterdir()])
+    return cost
 
 
 def run(options: Namespace) -> Iterator[Table]:
@@ -77,7 +75,7 @@ def run(options: Namespace) -> Iterator[Table]:
         pages = server.pages("check_article", name="*", summary=True)
     summary_size = sum(len(page.text.encode()) for page in pages)
     table.notes.append(
-        f"Medians of {options.runs} runs on {mb(size)}, with every rule and note on. The summary "
+        f"Medians, on {mb(size)}, with every rule and note on. The summary "
         f"of the blog itself ({pages[0].status.strip('[]')}) is {number(summary_size / 1000)} KB."
     )
     yield table

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from report import BenchError
-from servers import Client, hits_in, inside_root
+from helpers.report import BenchError
+from helpers.servers import Client, hits_in, inside_root
 
 PAGE_OF_HITS = 200
 YO = re.compile("[её]", re.IGNORECASE)

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from report import BenchError, Table, number
-from servers import ROOT, Client, Result, hits_in, over_stdio, reference_command, serving
+from helpers.report import BenchError, Table, number
+from helpers.servers import ROOT, Client, Result, hits_in, over_stdio, reference_command, serving
 
 COLUMNS = ("Question", "Calls", "Bytes", "Reference calls", "Reference bytes", "Times fewer bytes")
 NPCS = "stats/npcs"

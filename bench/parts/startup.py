@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import Counters
-from report import Table, mb, ms, times
-from servers import MODULE, command, config_for, over_stdio, reference_command, scratch
+from helpers.measure import Counters
+from helpers.report import Table, mb, ms, times
+from helpers.servers import MODULE, command, config_for, over_stdio, reference_command, scratch
 
 COLUMNS = ("Work", "Server", "Reference", "Ratio")
 IDLE_S = 0.3

@@ -9,9 +9,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from measure import Cost
-from report import BenchError
-from search_terms import YO, Hit, Query
+from helpers.measure import Cost
+from helpers.report import BenchError
+from helpers.search_terms import YO, Hit, Query
 
 # Like the server, it skips dot names, follows links and reads no .gitignore.
 COMMAND = ["rg", "--no-config", "--no-ignore", "--follow", "--no-messages"]

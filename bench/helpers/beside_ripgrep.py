@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import ripgrep
-from corpora import Work, visible_files
-from measure import Cost, median_cost
-from report import Table, compared, wall_and_cpu
-from search_terms import Hit, Query, ask, tally
-from servers import MODULE, Server, serving
+from helpers import ripgrep
+from helpers.corpora import Work, visible_files
+from helpers.measure import ENOUGH_S, Cost, median_cost
+from helpers.report import Table, compared, wall_and_cpu
+from helpers.search_terms import Hit, Query, ask, tally
+from helpers.servers import Server, serving
 
-ENOUGH_S = 12.0  # a query that has taken this long is not repeated
 COLUMNS = (
     *("Work", "Hits", "Runs", "Server wall / CPU, ms", "ripgrep wall / CPU, ms"),
     *("The server, by wall time", "By CPU time"),
@@ -35,14 +34,14 @@ class Outcome(NamedTuple):
 
 def search(server: Server, query: Query) -> Attempt:
     attempt = Attempt(*server.timed(lambda: ask(server, query)))
-    while not server.counters.is_idle_for(0.005):
-        pass  # its background work must not take a core from whatever is timed next
+    # Its background work must not take a core from whatever is timed next.
+    server.counters.wait_until_idle_for(0.005)
     return attempt
 
 
-def first_search(root: Path, query: Query, module: Path = MODULE) -> Attempt:
+def first_search(root: Path, query: Query) -> Attempt:
     """At once after the start, before there is an index."""
-    with serving(root, module=module) as server:
+    with serving(root) as server:
         return Attempt(*server.timed(lambda: ask(server, query)))
 
 

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import Cost, ended_children_cpu_s
-from query import make_old
-from report import BenchError, Table, mb, number, progress
-from servers import ROOT, Database, MariaDB, PostgreSQL, Server, scratch, serving
+from helpers.measure import Cost, ended_children_cpu_s
+from helpers.report import BenchError, Table, mb, number, progress
+from helpers.samples import make_old
+from helpers.servers import ROOT, Database, MariaDB, PostgreSQL, Server, scratch, serving
 
 COLUMNS = ("File", "Question", "query, wall / CPU s", "Calls", "Peak")
 RATIO_COLUMNS = ("Ratio, wall / CPU", "Target")

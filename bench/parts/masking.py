@@ -1,4 +1,4 @@
-"""The time to find a text's secrets as it grows, and to mask a table beside the last release."""
+"""The time to find a text's secrets as it grows, and what masking costs a table's first read."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ import importlib.util
 import math
 import random
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 
-from loading import FILE_BYTES, write_sales
-from measure import Cost, in_turns
-from query import PATIENCE_S, make_old
-from release import COLUMNS, add_row
-from report import Table, ms, times
-from servers import MODULE, RELEASE, ROOT, released_module, scratch, serving
+from helpers.measure import Cost, in_turns, timed_here
+from helpers.questions import PATIENCE_S
+from helpers.report import Table, beside, ms, times
+from helpers.samples import FILE_BYTES, PLAYER_COLUMNS, make_old, player_row, write_sales
+from helpers.servers import MODULE, ROOT, scratch, serving
 
 SMALL_CHARS = 50_000
+MAX_RUNS = 3
 # What a text repeats, and its syntax: first everyday rows, then runs that are made to be slow.
 UNITS = (
     ('{"token":"w123"},\n', "json"),
@@ -36,7 +35,7 @@ UNITS = (
     ("eyJaaaaaaaaa", ""),
     ("-----BEGIN PRIVATE KEY-----\n", ""),
 )
-CREATE_TABLE = "CREATE TABLE {} (id int, name text, score real, note text, seen timestamp);\n"
+CREATE_TABLE = f"CREATE TABLE {{}} ({PLAYER_COLUMNS});\n"
 
 
 def load(path: Path) -> ModuleType:
@@ -47,16 +46,12 @@ def load(path: Path) -> ModuleType:
     return module
 
 
-def cost_of(work: Callable[[], object]) -> Cost:
-    wall = time.perf_counter()
-    cpu = time.process_time()
-    work()
-    return Cost(time.perf_counter() - wall, time.process_time() - cpu)
-
-
-def count_secrets(product: ModuleType, text: str, syntax: str) -> int:
-    spans = product.find_secrets(text, [syntax] if syntax else [], product.Clock(math.inf))
-    return sum(1 for _ in spans)
+def cost_of_secrets(product: ModuleType, text: str, syntax: str) -> Cost:
+    syntaxes = [syntax] if syntax else []
+    cost, _ = timed_here(
+        lambda: list(product.find_secrets(text, syntaxes, product.Clock(math.inf)))
+    )
+    return cost
 
 
 def growth(product: ModuleType, runs: int) -> Table:
@@ -64,11 +59,11 @@ def growth(product: ModuleType, runs: int) -> Table:
     table = Table("Masking at ten times the size", columns)
     for unit, syntax in UNITS:
         text = unit * (SMALL_CHARS // len(unit))
-        ways = [functools.partial(count_secrets, product, text * n, syntax) for n in (1, 10)]
-        small, large = in_turns(runs, *(functools.partial(cost_of, way) for way in ways))
+        ways = [functools.partial(cost_of_secrets, product, text * n, syntax) for n in (1, 10)]
+        small, large = in_turns(runs, *ways)
         ratio = times(large.cpu / small.cpu)
         table.add(f"`{unit!r}`", syntax or "any", ms(small.cpu), ms(large.cpu), ratio)
-    table.notes.append(f"CPU time, medians of {runs} runs. Linear time gives a ratio of 10.")
+    table.notes.append("Medians of CPU time. Linear time gives a ratio of 10.")
     return table
 
 
@@ -88,14 +83,11 @@ def large_tables(root: Path, seed: int) -> Iterator[tuple[str, Path, bool]]:
     def cells(form: str) -> str:
         return form.format(rng.randrange(10**6), rng.getrandbits(32), rng.random() * 99)
 
-    def row() -> str:
-        return cells("({},'Игрок {:x}',{:.2f},NULL,'2026-01-02 03:04:05')")
-
     def long_insert() -> str:
-        return f"INSERT INTO `t` VALUES {','.join(row() for _ in range(5000))};\n"
+        return f"INSERT INTO `t` VALUES {','.join(player_row(rng) for _ in range(5000))};\n"
 
     def short_insert() -> str:
-        return f"INSERT INTO public.t VALUES {row()};\n"
+        return f"INSERT INTO public.t VALUES {player_row(rng)};\n"
 
     def copied_row() -> str:
         return cells("{}\tИгрок {:x}\t{:.2f}\t\\N\t2026-01-02 03:04:05\n")
@@ -115,37 +107,38 @@ def large_tables(root: Path, seed: int) -> Iterator[tuple[str, Path, bool]]:
     yield "A CSV file with a password column", write_large(csv, header, account), True
 
 
-def add_first_tail(
-    table: Table, name: str, path: Path, has_secrets: bool, released: Path, runs: int
-) -> None:
+def add_first_tail(table: Table, name: str, path: Path, has_secrets: bool, runs: int) -> None:
     tails = {}
 
-    def first_tail(module: Path) -> Cost:
-        with serving(path.parent, "--no-index", module=module, search_timeout=PATIENCE_S) as server:
+    def first_tail(is_masked: bool) -> Cost:
+        with serving(
+            path.parent, "--no-index", mask_secrets=is_masked, search_timeout=PATIENCE_S
+        ) as server:
             cost, page = server.timed(
                 lambda: server.call("read_file", path=f"{ROOT}/{path.name}", tail=5)
             )
-        tails[module] = page.payload
+        tails[is_masked] = page.payload
         return cost
 
     make_old(path.parent)
-    ways = [functools.partial(first_tail, module) for module in (MODULE, released)]
-    add_row(table, name, *in_turns(runs, *ways))
+    masked, plain = in_turns(runs, lambda: first_tail(True), lambda: first_tail(False))
+    table.add(name, *beside(masked, plain))
     if has_secrets:
-        table.check(tails[MODULE].count("[masked]") == 5, f"{name}: a password is shown")
+        table.check(tails[True].count("[masked]") == 5, f"{name}: a password is shown")
     else:
-        table.check(tails[MODULE] == tails[released], f"{name}: the release shows other text")
+        table.check(tails[True] == tails[False], f"{name}: masking changes the text")
 
 
-def first_tails(options: Namespace) -> Table:
-    table = Table(f"The first tail of a 30 MB table beside the release at {RELEASE}", COLUMNS)
-    with released_module() as released, scratch() as root:
-        for name, path, has_secrets in large_tables(root, options.seed):
-            add_first_tail(table, name, path, has_secrets, released, options.runs)
-    table.notes.append("Only the last file has a secret column, which the release did not mask.")
+def first_tails(runs: int, seed: int) -> Table:
+    columns = ("File", "Wall / CPU, ms", "With `mask_secrets: false`", "Ratio, wall / CPU")
+    table = Table("The first tail of a 30 MB table", columns)
+    with scratch() as root:
+        for name, path, has_secrets in large_tables(root, seed):
+            add_first_tail(table, name, path, has_secrets, runs)
     return table
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    yield growth(load(MODULE), options.runs)
-    yield first_tails(options)
+    runs = min(options.runs, MAX_RUNS)
+    yield growth(load(MODULE), runs)
+    yield first_tails(runs, options.seed)

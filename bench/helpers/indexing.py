@@ -9,11 +9,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from corpora import visible_files
-from measure import percentile
-from report import BenchError, Table, mb, ms, number, times
-from search_terms import COMMON_COUNTED, ask
-from servers import ROOT, Server, serving
+from helpers.corpora import visible_files
+from helpers.measure import percentile
+from helpers.report import BenchError, Table, mb, ms, number, times
+from helpers.search_terms import COMMON_COUNTED, ask
+from helpers.servers import ROOT, Server, serving
 
 COLUMNS = ("Work", "Measured", "Beside", "Ratio")
 BUILT = re.compile(r"index of \S+: read ([\d.]+) MB in ([\d.]+) s; holds ([\d.]+) MB")

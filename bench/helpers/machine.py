@@ -9,11 +9,13 @@ import re
 import shutil
 import sqlite3
 import subprocess
+import sys
 from pathlib import Path
 
 import yaml
-from report import Table
-from servers import command
+
+from helpers.report import Table
+from helpers.servers import command
 
 
 def version_of(*program: str) -> str:
@@ -39,7 +41,7 @@ def describe(reference: Path | None) -> Table:
         "ripgrep": version_of("rg", "--version"),
         "SQLite": sqlite3.sqlite_version,
         "xmlstarlet": version_of("xmlstarlet", "--version"),
-        "DuckDB": version_of("duckdb", "--version"),
+        "DuckDB": version_of(sys.executable, "-c", "import duckdb; print(duckdb.__version__)"),
         "wrk": version_of("wrk", "--version"),
         "Node.js": version_of("node", "--version"),
     }

@@ -16,30 +16,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import ripgrep
-from corpora import Work, visible_files
-from indexing import BUILT
-from live_log import write_access_log
-from loading import FILE_BYTES, write_sales
-from measure import Cost, Counters, in_turns
-from query import make_old
-from release import COLUMNS as RELEASE_COLUMNS
-from release import add_row
-from report import Table, compared, mb, ms, times, wall_and_cpu
-from search_terms import ITEM_ID, ask, names_and_ids
-from servers import (
+from helpers import ripgrep
+from helpers.corpora import Work, visible_files
+from helpers.indexing import BUILT
+from helpers.measure import Cost, in_turns
+from helpers.questions import Ask, compare_of, query_of
+from helpers.report import Table, beside, compared, mb, ms, times, wall_and_cpu
+from helpers.samples import FILE_BYTES, make_old, write_access_log, write_sales
+from helpers.search_terms import ITEM_ID, ask, names_and_ids
+from helpers.servers import (
     KEY,
-    MODULE,
-    RELEASE,
     ROOT,
     Client,
     Connection,
-    Json,
     Result,
     Server,
-    command,
-    over_stdio,
-    released_module,
     scratch,
     serving,
 )
@@ -55,15 +46,9 @@ JSON_ROWS = FILE_BYTES // 148
 JOIN_ROWS = 20_000
 LOG_BYTES = 100_000_000
 READY_S = 30
-WARM_CALLS = 200
-STARTS = 15
+STARTS = 9
+READY_SERVERS = 4
 MEANWHILE = "Meanwhile"  # such a row's CPU time is part of the row above
-
-
-class Ask(NamedTuple):
-    tool: str
-    arguments: Json
-    expected: str = ""  # a line of the right answer
 
 
 class Outcome(NamedTuple):
@@ -73,15 +58,6 @@ class Outcome(NamedTuple):
     is_right: bool
     calls: int
     seconds: float
-
-
-def query_of(name: str, sql: str, expected: object = "", **table: str) -> Ask:
-    tables = [{"name": "t", "path": f"{ROOT}/{name}", **table}]
-    return Ask("query", {"tables": tables, "sql": sql}, str(expected))
-
-
-def compare_of(old: str, new: str, expected: str) -> Ask:
-    return Ask("compare", {"path": f"{ROOT}/{old}", "other": f"{ROOT}/{new}"}, expected)
 
 
 def dump_query(file: int) -> Ask:
@@ -250,14 +226,12 @@ def add_slow_joins(table: Table, root: Path) -> None:
 
 
 def add_one_dump(table: Table, root: Path) -> None:
-    def cost_of(keys: int) -> Cost:
+    def cpu_s(name: str, keys: int) -> float:
         with new_trial(table, root) as trial:
-            outcomes = trial.at_once([dump_query(0)] * keys)
-            name = "One key" if keys == 1 else "Six keys"
-            return Cost(0, trial.add(f"{name} on one 30 MB dump", outcomes))
+            return trial.add(f"{name} on one 30 MB dump", trial.at_once([dump_query(0)] * keys))
 
-    one, six = in_turns(2, lambda: cost_of(1), lambda: cost_of(6))
-    table.notes.append(f"Six keys on one dump take {times(six.cpu / one.cpu)} one key's CPU time.")
+    one, six = cpu_s("One key", 1), cpu_s("Six keys", 6)
+    table.notes.append(f"Six keys on one dump take {times(six / one)} one key's CPU time.")
 
 
 def add_at_once(table: Table, root: Path, name: str, questions: Sequence[Ask]) -> None:
@@ -355,45 +329,29 @@ def add_first_search(table: Table, datapack: Path, work: Work) -> None:
 def first_searches(options: Namespace) -> Table:
     table = Table(f"The datapack's first search, {READY_S} s after an HTTP start", SEARCH_COLUMNS)
     table.notes.append("Each search has a new server. A row is their geometric mean.")
-    root, runs = options.datapack, options.runs
+    root = options.datapack
     drawn = names_and_ids(root, visible_files(root), options.seed)
-    drawn = drawn[:: max(1, len(drawn) // runs)]
+    drawn = random.Random(options.seed).sample(drawn, READY_SERVERS - 1)
     ripgrep.run(root, ITEM_ID)  # fills the page cache
-    add_first_search(table, root, Work(f"{len(drawn)} names and ids", drawn))
-    add_first_search(table, root, Work(f"`{ITEM_ID.text}`", [ITEM_ID] * runs))
+    name = f"`{ITEM_ID.text}`, and {len(drawn)} names and ids"
+    add_first_search(table, root, Work(name, [ITEM_ID, *drawn]))
     return table
 
 
-def first_reply(datapack: Path, module: Path) -> Cost:
+def first_reply(datapack: Path, *flags: str) -> Cost:
     started = time.perf_counter()
-    with serving(datapack, module=module) as server:
+    with serving(datapack, *flags) as server:
         server.rpc("tools/list")
         return Cost(time.perf_counter() - started, server.counters.cpu_s())
 
 
-def warm_query(server: Client, pid: int) -> Cost:
-    question = query_of("small.csv", "select name from t where id = 7")
-    started = Cost(time.perf_counter(), Counters(pid).cpu_s())
-    for _ in range(WARM_CALLS):
-        server.call(question.tool, **question.arguments)
-    wall, cpu = time.perf_counter() - started.wall, Counters(pid).cpu_s() - started.cpu
-    return Cost(wall / WARM_CALLS, cpu / WARM_CALLS)
-
-
-def beside_release(datapack: Path) -> Table:
-    table = Table(f"Small things beside the release at {RELEASE}", RELEASE_COLUMNS)
-    with released_module() as released, scratch() as folder, contextlib.ExitStack() as stack:
-        modules = MODULE, released
-        starts = [functools.partial(first_reply, datapack, module) for module in modules]
-        add_row(table, "From an HTTP start to the first reply", *in_turns(STARTS, *starts))
-        root = folder / ROOT
-        root.mkdir()
-        (root / "small.csv").write_text("id,name\n" + "".join(f"{n},n{n}\n" for n in range(100)))
-        make_old(root)
-        programs = [command("--stdio", root, module=module) for module in modules]
-        servers = [stack.enter_context(over_stdio(program)) for program in programs]
-        ways = [functools.partial(warm_query, server, server.process.pid) for server in servers]
-        add_row(table, "A warm query of 100 rows, over stdio", *in_turns(STARTS, *ways))
+def first_replies(datapack: Path) -> Table:
+    columns = ("Work", "Wall / CPU, ms", "With `--no-index`", "Ratio, wall / CPU")
+    table = Table("What the index costs the first reply", columns)
+    ours, unindexed = in_turns(
+        STARTS, lambda: first_reply(datapack), lambda: first_reply(datapack, "--no-index")
+    )
+    table.add("From an HTTP start on the datapack to the first reply", *beside(ours, unindexed))
     return table
 
 
@@ -411,4 +369,4 @@ def run(options: Namespace) -> Iterator[Table]:
     finally:  # the rows measured before a failure are still printed
         yield table
     yield first_searches(options)
-    yield beside_release(options.datapack)
+    yield first_replies(options.datapack)

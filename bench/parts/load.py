@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from connections import Crowd
-from report import BenchError, Table, ms
-from servers import LOOPBACK, ROOT, Server, http_headers, scratch, serving, tool_request
+from helpers.connections import Crowd
+from helpers.report import BenchError, Table, ms
+from helpers.servers import LOOPBACK, ROOT, Server, http_headers, scratch, serving, tool_request
 
-HERE = Path(__file__).resolve().parent
+WRK_SCRIPT = Path(__file__).resolve().parent.parent / "helpers" / "wrk.lua"
 COLUMNS = ("Work", "Measured")
 SMALL_FILE = "config/rates.properties"
 SMALL_TEXT = "".join(f"Rate{n} = {n}\n" for n in range(80))
@@ -36,7 +36,7 @@ def wrk(port: int, connections: int) -> Round:
     command = ["wrk", "-t1", f"-c{connections}", f"-d{RUN_S}s", "--timeout", "10s"]
     for name, value in http_headers().items():
         command += ["-H", f"{name}: {value}"]
-    command += ["-s", str(HERE / "wrk.lua"), f"http://{LOOPBACK}:{port}/mcp"]
+    command += ["-s", str(WRK_SCRIPT), f"http://{LOOPBACK}:{port}/mcp"]
     env = {**os.environ, "BENCH_BODY": READ.decode(), "BENCH_EXPECT": SMALL_TEXT.splitlines()[-1]}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if done.returncode:
@@ -58,8 +58,7 @@ def add_crowd(table: Table, server: Server) -> None:
     name = f"{CROWD} connections"
     hurried = wrk(server.port, CROWD)
     table.add(f"{name}, answers a second", f"{hurried.rate:,.0f}")
-    while not server.counters.is_idle_for(0.2):
-        pass  # until it has let go of wrk's connections
+    server.counters.wait_until_idle_for(0.2)  # until it has let go of wrk's connections
     delays = Crowd(server.port, READ).run(CROWD, RUN_S)
     table.add(f"{name}, slowest of {len(delays[200]):,} answers", ms(max(delays[200], default=0)))
     table.add(f"{name}, slowest of {len(delays[503]):,} 503s", ms(max(delays[503], default=0)))

@@ -11,7 +11,11 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Value = TypeVar("Value")
+
+ENOUGH_S = 10.0  # a row that has taken this long is not repeated
 
 
 class Cost(NamedTuple):
@@ -25,9 +29,9 @@ def median_cost(costs: Sequence[Cost]) -> Cost:
     return Cost(*map(statistics.median, zip(*costs)))
 
 
-def in_turns(runs: int, *ways: Callable[[], Cost], enough_s: float = math.inf) -> list[Cost]:
+def in_turns(runs: int, *ways: Callable[[], Cost]) -> list[Cost]:
     """The median cost of each way. Taking turns lets a slow moment of the machine fall on all."""
-    end = time.perf_counter() + enough_s
+    end = time.perf_counter() + ENOUGH_S
     rounds: list[list[Cost]] = []
     while len(rounds) < runs and time.perf_counter() < end:
         rounds.append([way() for way in ways])
@@ -47,6 +51,11 @@ def run_timed(command: Sequence[str], cwd: Path | None = None) -> tuple[Cost, by
     return Cost(time.perf_counter() - started, ended_children_cpu_s() - cpu_before), done.stdout
 
 
+def timed_here(work: Callable[[], Value]) -> tuple[Cost, Value]:
+    """What some work costs this process, and its result."""
+    return Counters(os.getpid()).timed(work)
+
+
 def percentile(values: Sequence[float], percent: float) -> float:
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
@@ -60,6 +69,13 @@ class Counters(NamedTuple):
         """All threads together, to the nanosecond. The clock's id is clock_getcpuclockid(3)'s."""
         return time.clock_gettime(~self.pid << 3 | 2)
 
+    def timed(self, work: Callable[[], Value]) -> tuple[Cost, Value]:
+        """The time that some work takes, with this process's CPU time meanwhile, and its result."""
+        cpu_before = self.cpu_s()
+        started = time.perf_counter()
+        value = work()
+        return Cost(time.perf_counter() - started, self.cpu_s() - cpu_before), value
+
     def resident_bytes(self) -> int:
         return self._status("VmRSS") * 1024
 
@@ -71,6 +87,10 @@ class Counters(NamedTuple):
 
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.pid}/fd"))
+
+    def wait_until_idle_for(self, seconds: float) -> None:
+        while not self.is_idle_for(seconds):
+            pass
 
     def is_idle_for(self, seconds: float) -> bool:
         before = self.cpu_s()

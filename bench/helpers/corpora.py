@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import search_terms as terms
-from measure import Cost
-from search_terms import Query, ask
-from servers import scratch, serving
+from helpers import search_terms as terms
+from helpers.measure import Cost
+from helpers.search_terms import Query, ask
+from helpers.servers import scratch, serving
 
 SETTLE_S = 2.5  # the server does not index a file that was written a moment ago
 WHOLE_LINUX = "Linux"
@@ -34,11 +34,14 @@ class Work(NamedTuple):
         return Cost(combine([cost.wall for cost in costs]), combine([cost.cpu for cost in costs]))
 
 
+NO_LITERAL = Work("regex with no literal", [terms.REGEX_WITHOUT_LITERAL])
+
+
 class Corpus(NamedTuple):
     name: str
     root: Path
     warm_work: list[Work]
-    cold_query: Query  # for a new server, and for one with no index
+    cold_query: Query | None  # for a new server, and for one with no index
 
 
 @functools.cache
@@ -72,7 +75,7 @@ def linux(name: str, root: Path, seed: int) -> Corpus:
         Work("100 random identifiers, total", identifiers, is_total=True),
     ]
     if name == TENTH_OF_LINUX:
-        work.append(Work("regex with no literal", [terms.REGEX_WITHOUT_LITERAL]))
+        work.append(NO_LITERAL)
     return Corpus(name, root, work, terms.RARE[0])
 
 
@@ -94,13 +97,15 @@ def prose(root: Path, seed: int) -> Corpus:
     return Corpus("Prose", root, work, russian[0])
 
 
-def each_corpus(options: Namespace, *, whole_linux: bool) -> Iterator[Corpus]:
-    """Those that the options name. A tenth of Linux comes with or without the whole."""
-    if options.linux and whole_linux:
-        yield linux(WHOLE_LINUX, options.linux, options.seed)
-    if options.linux:
+def each_corpus(options: Namespace) -> Iterator[Corpus]:
+    """Those that the options name. A tenth of Linux has all rows only in place of the whole."""
+    if options.linux and options.quick:
         with tenth_of(options.linux) as copy:
             yield linux(TENTH_OF_LINUX, copy, options.seed)
+    elif options.linux:
+        yield linux(WHOLE_LINUX, options.linux, options.seed)
+        with tenth_of(options.linux) as copy:
+            yield Corpus(TENTH_OF_LINUX, copy, [NO_LITERAL], cold_query=None)
     if options.datapack:
         yield datapack(options.datapack, options.seed)
     if options.prose:

@@ -6,13 +6,13 @@ import functools
 from argparse import Namespace
 from collections.abc import Iterator
 
-import ripgrep
-from beside_ripgrep import search
-from corpora import visible_files
-from measure import Cost, in_turns
-from report import Table, times, wall_and_cpu
-from search_terms import Hit, Query, tally
-from servers import serving
+from helpers import ripgrep
+from helpers.beside_ripgrep import search
+from helpers.corpora import visible_files
+from helpers.measure import Cost, in_turns
+from helpers.report import Table, times, wall_and_cpu
+from helpers.search_terms import Hit, Query, tally
+from helpers.servers import serving
 
 PATTERNS = ("[а-яА-Я]", r"\d{9}", r"[A-Z]{3}\d\d", r"\b\d{1,3}\.\d{1,3}\.\d{1,3}\.\d{1,3}\b")
 PLAIN_WORD = Query("Valakas", "count", ignore_case=True)

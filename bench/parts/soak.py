@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measure import Counters
-from report import BenchError, Table, mb, number, progress, times
-from servers import (
+from helpers.measure import Counters
+from helpers.report import BenchError, Table, mb, number, progress, times
+from helpers.servers import (
     KEY,
     ROOT,
     Connection,

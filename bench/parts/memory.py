@@ -2,39 +2,23 @@
 
 from __future__ import annotations
 
-import json
-import shutil
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from live_log import write_access_log
-from query import make_old
-from report import BenchError, Table, mb, ms
-from servers import OTHER_KEY, ROOT, Connection, Server, scratch, serving
+from helpers.questions import Ask, compare_of, query_of
+from helpers.report import BenchError, Table, mb, ms
+from helpers.samples import FILE_BYTES, make_old, write_access_log
+from helpers.servers import OTHER_KEY, ROOT, Connection, Server, scratch, serving
 
 COLUMNS = ("Work", "Answered", "Slowest reply", "Peak", "Idle after", "Another key's calls")
-FILE_BYTES = 30_000_000
 LOG_BYTES = 1_000_000_000
 SORT = "select a.id, b.id from t a, t b order by a.note || b.note"
-Calls = list[tuple[str, dict[str, Any]]]  # each with its tool, sent one after the other
-
-
-def query_of(name: str, sql: str, **table: str) -> tuple[str, dict[str, Any]]:
-    return "query", {"tables": [{"name": "t", "path": f"{ROOT}/{name}", **table}], "sql": sql}
 
 
 def write_files(root: Path) -> None:
-    rows = [
-        {"id": n, "name": f"item {n:060}", "price": n % 977 / 4, "tags": ["a"], "at": {"x": n}}
-        for n in range(FILE_BYTES // 148)
-    ]
-    (root / "0.json").write_text(json.dumps(rows))
-    for number in range(1, 6):
-        shutil.copy(root / "0.json", root / f"{number}.json")
     notes = "".join(f"{n},{n * 7919:040}\n" for n in range(5000))
     (root / "sort.csv").write_text(f"id,note\n{notes}")
     (root / "small.csv").write_text("id,name\n1,a\n2,b\n")
@@ -46,24 +30,25 @@ def write_files(root: Path) -> None:
     make_old(root)
 
 
-def attempt(client: Connection, tool: str, arguments: dict[str, Any]) -> tuple[float, str]:
+def attempt(client: Connection, call: Ask) -> tuple[float, str]:
     """The seconds that a call takes, and its error or ""."""
     started = time.perf_counter()
     try:
-        client.call(tool, **arguments)
+        client.call(call.tool, **call.arguments)
     except BenchError as error:
         return time.perf_counter() - started, str(error).partition(" failed: ")[2]
     return time.perf_counter() - started, ""
 
 
-def send_all(server: Server, calls: Calls) -> list[tuple[float, str]]:
+def send_all(server: Server, calls: list[Ask]) -> list[tuple[float, str]]:
     with server.connect() as client:
-        return [attempt(client, *call) for call in calls]
+        return [attempt(client, call) for call in calls]
 
 
-def add_work(table: Table, name: str, root: Path, clients: list[Calls]) -> None:
-    small_calls: Calls = [
-        ("read_file", {"path": f"{ROOT}/small.csv"}),
+def add_work(table: Table, name: str, root: Path, clients: list[list[Ask]]) -> None:
+    """The clients run at once, and each sends its calls one after the other."""
+    small_calls = [
+        Ask("read_file", {"path": f"{ROOT}/small.csv"}),
         query_of("small.csv", "select name from t order by 1 desc"),
     ]
     small: list[tuple[float, str]] = []
@@ -71,11 +56,10 @@ def add_work(table: Table, name: str, root: Path, clients: list[Calls]) -> None:
         with ThreadPoolExecutor(len(clients)) as pool:
             running = [pool.submit(send_all, server, calls) for calls in clients]
             while not all(future.done() for future in running):
-                small += (attempt(other, *call) for call in small_calls)
+                small += (attempt(other, call) for call in small_calls)
                 time.sleep(0.02)
         heavy = [outcome for future in running for outcome in future.result()]
-        while not server.counters.is_idle_for(0.5):
-            pass
+        server.counters.wait_until_idle_for(0.5)
         failed = sum(1 for _, error in small if error)
         table.check(not failed, f"{name}: {failed} calls of another key failed")
         table.add(
@@ -94,13 +78,11 @@ def run(options: Namespace) -> Iterator[Table]:
     table = Table("Memory, with FM_MAX_QUERY_MEMORY at 512 MiB and a deadline of 10 s", COLUMNS)
     with scratch() as root:
         write_files(root)
-        loads = [[query_of(f"{n}.json", "select sum(price) from t")] for n in range(6)]
-        add_work(table, "Six loads of 30 MB of JSON at once", root, loads)
-        sorts = [[query_of("sort.csv", SORT)] * 3] * 4
-        add_work(table, "Four clients sort a cross join three times", root, sorts)
+        sorts = [[query_of("sort.csv", SORT)] * 2] * 4
+        add_work(table, "Four clients sort a cross join twice", root, sorts)
         for name, lines in (("short", "3 million"), ("long", "1 million")):
-            paths = {"path": f"{ROOT}/{name}-old.txt", "other": f"{ROOT}/{name}-new.txt"}
-            add_work(table, f"compare, 30 MB in {lines} lines", root, [[("compare", paths)]])
+            call = compare_of(f"{name}-old.txt", f"{name}-new.txt")
+            add_work(table, f"compare, 30 MB in {lines} lines", root, [[call]])
         whole_lines = query_of("access.log", "select max(line) from t", regex="(?P<line>.+)")
         add_work(table, "A table of all the lines of 1 GB of log", root, [[whole_lines]])
         is_refused = "too large for memory" in table.notes[-1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import time
 from argparse import Namespace
@@ -11,26 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import Cost, median_cost, percentile, run_timed
-from report import Table, compared, mb, ms, times, wall_and_cpu
-from servers import ROOT, Server, scratch, serving
+from helpers.measure import Cost, median_cost, percentile, run_timed
+from helpers.questions import MONSTERS, NPC_FOLDER, PATIENCE_S, Question, timed_query
+from helpers.report import Table, compared, mb, ms, times, wall_and_cpu
+from helpers.samples import make_old
+from helpers.servers import ROOT, scratch, serving
 
 COLUMNS = ("Work", "Server, wall / CPU ms", "Peer, wall / CPU ms", "Server's wall time")
-NPC_FOLDER = "game/data/stats/npcs"
-PATIENCE_S = 300  # so that each figure is of one call
-
-
-class Question(NamedTuple):
-    tables: list[dict[str, str]]
-    sql: str
-    other_sql: str  # it names columns that `sql` does not
-
-
-MONSTERS = Question(
-    [{"name": "npcs", "path": f"{ROOT}/**/*.xml"}],
-    "select id, acquire_expRate from npcs where type = 'L2Monster' and level between 70 and 75",
-    "select race, max(stats_vitals_hp) from npcs group by race",
-)
+MAX_ROUNDS = 3  # each has a new server
 MONSTERS_XPATH = (
     *("-m", "/list/npc[@type = 'L2Monster' and @level >= 70 and @level <= 75]"),
     *("-v", "@id", "-o", "\t", "-v", "acquire/@expRate", "-n"),
@@ -46,17 +33,6 @@ class Round(NamedTuple):
     after_edit: Cost
     peak_growth: int
     lines: list[str]
-
-
-def make_old(root: Path) -> None:
-    """The server compares the text of a file that was written a moment ago."""
-    for path in root.rglob("*"):
-        os.utime(path, (time.time() - 60, time.time() - 60))
-
-
-def timed_query(server: Server, question: Question, sql: str) -> tuple[Cost, list[str]]:
-    cost, pages = server.timed(lambda: server.pages("query", tables=question.tables, sql=sql))
-    return cost, [line for page in pages for line in page.lines[1:]]
 
 
 def one_round(root: Path, question: Question, edited: Path) -> Round:
@@ -114,7 +90,7 @@ def add_npcs(table: Table, source: Path, options: Namespace) -> None:
         files = [Path(shutil.copy(path, root)) for path in sorted(source.glob("*.xml"))]
         edited = sorted(files, key=lambda path: path.stat().st_size)[len(files) // 2]
         rounds, peer = [], []
-        for _ in range(options.runs):
+        for _ in range(min(options.runs, MAX_ROUNDS)):
             rounds.append(one_round(root, MONSTERS, edited))
             cost, output = run_timed(
                 ["xmlstarlet", "sel", "-T", "-t", *MONSTERS_XPATH, *map(str, files)]

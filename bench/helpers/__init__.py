@@ -1,0 +1,1 @@
+"""What the parts share: servers, clocks, tables, inputs and peers."""
