@@ -300,6 +300,11 @@ SCENARIOS = (
 )
 
 
+def add_search(table: Table, name: str, ours: Cost, peer: Cost) -> None:
+    verdicts = compared(ours.wall, peer.wall), compared(ours.cpu, peer.cpu)
+    table.add(name, wall_and_cpu(ours), wall_and_cpu(peer), *verdicts)
+
+
 def add_first_search(table: Table, datapack: Path, work: Work) -> None:
     """A server for each query, since it has only one first search. They wait side by side."""
     ours: list[Cost] = []
@@ -319,22 +324,20 @@ def add_first_search(table: Table, datapack: Path, work: Work) -> None:
                 peer_hits = ripgrep.run(datapack, query._replace(limit=0))[1]
             is_right = bool(hits) and set(hits) <= set(peer_hits)
             table.check(is_right, f"`{query.text}`: the hits are not ripgrep's")
+            add_search(table, f"`{query.text}`", cost, peer_cost)
             ours.append(cost)
             peer.append(peer_cost)
-    cost, peer_cost = work.combined(ours), work.combined(peer)
-    verdicts = compared(cost.wall, peer_cost.wall), compared(cost.cpu, peer_cost.cpu)
-    table.add(work.name, wall_and_cpu(cost), wall_and_cpu(peer_cost), *verdicts)
+    add_search(table, work.name, work.combined(ours), work.combined(peer))
 
 
 def first_searches(options: Namespace) -> Table:
     table = Table(f"The datapack's first search, {READY_S} s after an HTTP start", SEARCH_COLUMNS)
-    table.notes.append("Each search has a new server. A row is their geometric mean.")
+    table.notes.append("Each search has a new server.")
     root = options.datapack
     drawn = names_and_ids(root, visible_files(root), options.seed)
     drawn = random.Random(options.seed).sample(drawn, READY_SERVERS - 1)
     ripgrep.run(root, ITEM_ID)  # fills the page cache
-    name = f"`{ITEM_ID.text}`, and {len(drawn)} names and ids"
-    add_first_search(table, root, Work(name, [ITEM_ID, *drawn]))
+    add_first_search(table, root, Work("Their geometric mean", [ITEM_ID, *drawn]))
     return table
 
 

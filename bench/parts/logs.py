@@ -281,4 +281,4 @@ def run(options: Namespace) -> Iterator[Table]:
             yield search_table(server, logs, options.runs)
         yield memory_table(folder, logs)
         with serving(folder) as server:
-            yield fairness_table(server, logs, 3 if options.quick else 8)
+            yield fairness_table(server, logs, 3 if options.quick else 5)
