@@ -122,7 +122,7 @@ def test_the_other_commands_of_a_quick_start_run(clone, page):
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_curl_command_lists_the_projects(clone):
-    [line] = blocks(CLIENTS, "sh")
+    [line] = [block for block in blocks(CLIENTS, "sh") if block.startswith("curl")]
     with Http(clone, "examples") as server:
         line = line.replace(":3000/", f":{server.port}/")
         done = shell(line, clone, FM_API_KEY=KEY, no_proxy="127.0.0.1")
