@@ -28,7 +28,7 @@ projects:
     exclude: ["**/secrets/**", "**/backup/**"]   # a glob that starts with * needs its quotes
     api_keys: ["${FM_KEY_GAME}"]   # or the sha256: line that --new-key prints
     # file_names: [Makefile]    # whole names to serve besides the extensions
-    # logs: ["logs/*.txt"]      # further files to take for logs, which may be of any size
+    # logs: ["logs/*.txt"]      # further files to take for logs, of up to max_log_size
     # query: false              # offer no SQL over this project's files
     # encoding: {"**/legacy/**": cp1251}   # or one name for all files; the default is utf-8
     # gitignore: true           # find and search skip what .gitignore files name

@@ -107,7 +107,8 @@ def test_commands_print_what_the_page_shows(clone, page):
         if "--call query" in line and not fm.can_query():
             assert done.returncode == 2 and "query needs Python 3.11" in done.stderr
         else:
-            assert (done.returncode, done.stdout) == (0, output), done.stderr
+            printed = done.stdout.replace(str(clone.resolve()), "…")
+            assert (done.returncode, printed) == (0, output), done.stderr
 
 
 @pytest.mark.parametrize("page", QUICK_STARTS, ids=lambda page: page.name)
