@@ -209,9 +209,12 @@ def test_the_other_variables_are_all_listed():
     assert {name for name, _ in rows(CONFIG, "Variable", "Meaning")} == fm.VARIABLES - options
 
 
-def test_the_flags_tables_equal_the_help():
+def test_each_flag_that_the_manual_names_exists():
     flags = re.findall(r"(?m)^  (?:-h, )?(--[\w-]+)", fm.argument_parser().format_help())
-    assert sorted(flag.split()[0] for flag, _ in rows(CONFIG, "Flag", "Effect")) == sorted(flags)
+    pages = [page for page in [*PAGES, CHANGELOG] if page.name != "performance.md"]
+    named = {flag for page in pages for flag in re.findall(r"`(--\w[\w-]*)", text_of(page))}
+    of_other_programs = {"--password", "--from-literal"}
+    assert named - {*flags} == of_other_programs
 
 
 def test_the_project_keys_table_equals_the_code():
@@ -258,3 +261,11 @@ def test_links_resolve(page):
 
 def test_the_readme_links_every_page():
     assert {f"docs/{page.name}" for page in PAGES[1:]} <= {*links_of(README)}
+
+
+# ---- Size ----------------------------------------------------------------------------
+
+
+def test_the_manual_has_at_most_18_000_words():
+    """Counted as `wc -w README.md docs/*.md` counts them."""
+    assert sum(len(text_of(page).split()) for page in PAGES) <= 18_000

@@ -18,13 +18,15 @@ def rows(section):
     return [[cell.strip() for cell in line.split("|")] for line in lines]
 
 
-def test_the_table_of_tools():
-    assert re.findall(r"^\| \[`(\w+)`\]\(#\1\)", DOC, re.MULTILINE) == list(fm.TOOLS)
+def test_each_tool_has_a_section():
+    assert [title for title in SECTIONS if title.islower()] == list(fm.TOOLS)
 
 
 @pytest.mark.parametrize("name", fm.TOOLS)
 def test_the_table_of_arguments(name):
-    table, arguments = rows(SECTIONS[name]), fm.TOOLS[name].arguments
+    table = rows(SECTIONS[name])
+    *arguments, last = fm.TOOLS[name].arguments
+    assert last.name == "cursor", "The page says once that every tool takes it"
     documented = [(cell, kind, default == "required") for cell, kind, default, _ in table]
     assert documented == [(f"`{a.name}`", a.type, a.required) for a in arguments]
     for argument, row in zip(arguments, table):
