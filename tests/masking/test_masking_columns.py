@@ -72,6 +72,8 @@ UPDATE a SET password = MD5('§'), note = MD5('abc123') WHERE id = 1;
 UPDATE o SET option_value = '«ab»' WHERE option_name = 'mail_pass';⏎UPDATE o SET option_value = 'abc123' WHERE option_name = 'home';
 MERGE INTO a (id, password) KEY(id) VALUES (1, '§');
 CREATE TABLE a (pwd text, session_id text);⏎INSERT INTO a (session_id) VALUES (1);⏎-- INSERT INTO a VALUES ('«letmein»', 2);
+CREATE TABLE `a` (⏎  `login` text DEFAULT 'bob1234',⏎  `password` varchar(20) NOT NULL DEFAULT '«letmein»',⏎  `pwd` text DEFAULT '');
+ALTER TABLE a ADD COLUMN api_token text DEFAULT '§';⏎ALTER TABLE a ALTER COLUMN pwd SET DEFAULT '«ab»'::text;
 CREATE CACHED TABLE a (id int, pwd text);⏎CREATE TABLE b LIKE a;⏎INSERT INTO b VALUES (1,'§');
 CREATE TABLE accounts (login text, password text);⏎INSERT INTO accounts VALUES ('a','§'),('b','«it''s»');
 CREATE TABLE `a` (`id` int, `pwd` text);⏎INSERT INTO `a` VALUES⏎(1,'«a\'),(»'),⏎(2,NULL),⏎(3,''),⏎(4,«1234»);

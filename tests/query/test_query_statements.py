@@ -609,3 +609,77 @@ def test_number_is_refused_on_a_column_that_it_would_make_all_null(ask):
 def test_an_odd_value_is_refused_with_its_cause(ask, sql, typed, cause):
     result = ask("a.csv", "k,x\na,1\n", sql, typed=typed)
     assert result.is_error and cause in result.text
+
+
+# ---- Rarer forms ---------------------------------------------------------------------
+
+MOSCOW = "2026-01-01T12:00:00+03:00"
+HALF = "2026-01-01 10:00:00.500"
+
+
+@pytest.mark.parametrize(
+    ("cells", "sql", "expected"),
+    [
+        (["Ann", ""], "select id from t where coalesce(x, '') = ''", ["2"]),
+        (["Ann", ""], "select id from t where ifnull(x, '') <> ''", ["1"]),
+        (["2026-01-01", HALF], "select count(*) from t where x >= '2026-01-01 00:00:00'", ["2"]),
+        ([HALF], "select id from t where x = '2026-01-01 10:00:00.5'", ["1"]),
+        ([HALF], "select id from t where x <= '2026-01-01 10:00:00.50'", ["1"]),
+        ([*range(100, 301), "n/a", 5], "select x || ' kg' from t where x = 5", ["5 kg"]),
+        ([MOSCOW], "select strftime('%s', x) from t", ["1767258000"]),
+        ([MOSCOW], "select strftime('%H', x) from t", ["12"]),
+        (
+            ["1.5"],
+            "select x from t full join (select 1.25 x) using (x) order by 1",
+            ["1.25", "1.5"],
+        ),
+    ],
+)
+def test_a_rare_form_is_right(over, cells, sql, expected):
+    assert rows(over(cells, sql)) == expected
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "select julianday(a) - julianday(b) from t",
+        "select a from t union select b from t",
+        "select * from (select a x from t) join (select b x from t) using (x)",
+    ],
+)
+def test_times_of_two_zones_are_not_mixed(ask, sql):
+    text = f"a,b\n{MOSCOW},2026-01-01T09:00:00Z\n"
+    assert "across the zones" in refusal(ask("a.csv", text, sql))
+    assert rows(ask("a.csv", text, "select strftime('%s', a) - strftime('%s', b) from t")) == ["0"]
+
+
+def test_a_list_is_not_compared_with_one_value(ask):
+    text = '[{"tags": ["a", "b"]}, {"tags": ["c"]}]'
+    assert "json_each" in refusal(ask("a.json", text, "select 1 from t where tags = 'a'"))
+    sql = "select count(*) from t where 'a' in (select value from json_each(tags))"
+    assert rows(ask("a.json", text, sql)) == ["1"]
+
+
+def test_a_star_of_no_table_is_refused(orders):
+    assert "no such table: zz" in refusal(orders("select zz.*, id from t"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "sql", "expected"),
+    [
+        ("a.md", "", "select count(*) from t", "1"),
+        ("a.toml", "a = 1_000.5\n", "select a = 1000.5 from t", "1"),
+        ("a.csv", "x,x_3,x,y\n1,2,3,4\n", "select y from t", "4"),
+    ],
+)
+def test_a_rare_file_is_read_rightly(ask, name, text, sql, expected):
+    assert rows(ask(name, text, sql)) == [expected]
+
+
+def test_a_column_is_typed_by_cells_after_many_empty_files(project):
+    files = {f"{n:03}.json": '{"c": ""}' for n in range(201)}
+    files |= {"y.json": '{"c": "25.12.2025"}', "z.json": '{"c": "01.01.2026"}'}
+    tables = [{"name": "t", "path": "data"}]
+    assert rows(project(files).call("query", tables=tables, sql="select max(c) from t")) == [
+        "2026-01-01"
+    ]
