@@ -110,6 +110,7 @@ def test_check_counts_each_root(admin, site):
         f"root more: {site / 'more'}",
         "1 visible file",
         "0 hidden (a hidden folder counts as one)",
+        *([] if fm.can_query() else [f"warning: {fm.why_no_query()}"]),
         "The config is valid.",
     ]
 
