@@ -24,6 +24,15 @@ def test_parser_survives(target):
     assert outcome.tried == count
 
 
+@pytest.mark.parametrize(
+    "text", ["9" * 20 + ":1:1:0:40:9999999999:1:1:0:40:0:data/app.log.gz", "1:data/sub/b.xml\0"]
+)
+def test_a_forged_cursor_is_no_internal_error(monkeypatch, text):
+    monkeypatch.setattr(fuzz, "inputs", lambda *_: iter([text]))
+    outcome = fuzz.run("cursors", seed=0, count=1)
+    assert (outcome.tried, outcome.findings) == (1, {})
+
+
 def test_the_seed_decides_the_inputs():
     def drawn(seed):
         return list(itertools.islice(fuzz.inputs("regex", seed, 100), 50))

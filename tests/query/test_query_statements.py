@@ -660,6 +660,16 @@ def test_a_list_is_not_compared_with_one_value(ask):
     assert rows(ask("a.json", text, sql)) == ["1"]
 
 
+def test_using_is_refused_where_only_on_can_read_a_written_number(over):
+    cells, other = ["1,000.00", "abc"], "(select 1000 x) u"
+    assert "join with ON" in refusal(over(cells, f"select id from t join {other} using (x)"))
+    assert rows(over(cells, f"select id from t join {other} on t.x = u.x")) == ["1"]
+
+
+def test_a_group_with_no_name_takes_no_other_groups(ask):
+    assert rows(ask("a.txt", "ab\n", "select c2 from t", regex="(?P<c2>a)(b)")) == ["a"]
+
+
 def test_a_star_of_no_table_is_refused(orders):
     assert "no such table: zz" in refusal(orders("select zz.*, id from t"))
 
@@ -670,6 +680,7 @@ def test_a_star_of_no_table_is_refused(orders):
         ("a.md", "", "select count(*) from t", "1"),
         ("a.toml", "a = 1_000.5\n", "select a = 1000.5 from t", "1"),
         ("a.csv", "x,x_3,x,y\n1,2,3,4\n", "select y from t", "4"),
+        ("a.csv", "a,c3\n1,2\n3,4\n5,6,7\n", "select sum(c3) from t", "12"),
     ],
 )
 def test_a_rare_file_is_read_rightly(ask, name, text, sql, expected):
