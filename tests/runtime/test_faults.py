@@ -10,14 +10,15 @@ import socket
 import struct
 import sys
 import tempfile
+import time
 import types
 from pathlib import Path
 
 import mcp_client
 import pytest
-from clients.sample import serve_sample, tool_request
+from clients.sample import SLOW_SEARCH, noise, serve_sample, tool_request
 from clients.sockets import Line, audit_lines, health_of, wait_until_served
-from harness import HANG_S, MODULE, Http, Stdio, request, wait_for, write_tree
+from harness import HANG_S, MODULE, Http, Stdio, request, wait_for, write_config, write_tree
 
 import filemanager_mcp as fm
 
@@ -275,6 +276,22 @@ def test_with_few_descriptors_left_an_answer_is_whole_or_says_why_not(tmp_path):
                     seen.add((tool, text == expected))
         assert len(seen) == 2 * len(calls)
         assert descriptors(server) == in_use
+
+
+@linux_only
+@pytest.mark.slow
+def test_a_call_during_which_the_descriptors_run_out_keeps_its_time(tmp_path):
+    project = {"paths": [write_tree(tmp_path / "data", {"a.txt": noise()})], "search_timeout": 1.5}
+    config = write_config(tmp_path / "projects.yaml", project)
+    with Http(tmp_path, "--config", config, "--no-index") as server, Line(server) as line:
+        assert line.call("list_directory").text
+        started = time.monotonic()
+        line.post(tool_request("search_text", **SLOW_SEARCH))
+        time.sleep(0.5)  # for the file to be read; on a slow machine the call is refused instead
+        with lowered(server, resource.RLIMIT_NOFILE, 3):
+            status, _, body = line.response()
+        assert status == 200
+        assert time.monotonic() - started >= 1.5 or b"out of file descriptors" in body
 
 
 @linux_only
